@@ -108,10 +108,27 @@ def stock_lora(config):
     return LoraConfig(task_type="SEQ_CLS", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
 
 
+def trl_arguments(config, device, folder, **options):
+    from trl import RewardConfig
+
+    dtype = pick_dtype(config.model, device)
+    return RewardConfig(
+        output_dir=str(folder),
+        # Its default is bf16 everywhere, which a CPU may emulate at a fraction of its fp32 speed.
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        use_cpu=device.type == "cpu",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+
+
 def train_trl(name, job, config, device, folder):
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import RewardConfig, RewardTrainer
+    from trl import RewardTrainer
 
     marks = []
 
@@ -125,20 +142,14 @@ def train_trl(name, job, config, device, folder):
     if name.startswith("trl-tuned"):
         micro_batch = int(name.split()[1].removesuffix("c"))
         options = {"gradient_checkpointing": name.endswith("c"), "pad_to_multiple_of": None}
-    dtype = pick_dtype(config.model, device)
-    arguments = RewardConfig(
-        output_dir=str(folder),
+    arguments = trl_arguments(
+        config,
+        device,
+        folder,
         num_train_epochs=1,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=job.pairs_per_step // micro_batch,
         max_length=job.max_length,
-        # Its default is bf16 everywhere, which a CPU may emulate at a fraction of its fp32 speed.
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
-        use_cpu=device.type == "cpu",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         **options,
     )
     rows = [json.loads(line) for line in job.files["once"].read_bytes().splitlines()]

@@ -12,6 +12,8 @@ from lora_rm.errors import ModelError
 CONFIG, METRICS, SUMMARY, REPORT = "config.yaml", "metrics.jsonl", "summary.json", "report.html"
 HOLDOUT, PROMPTS = "holdout.jsonl", "trained_prompts.safetensors"
 ADAPTER, CHECKPOINTS, TRACKERS = "adapter", "checkpoints", "trackers"
+OWN_COLUMNS = {"source": "source column", "row": "row column"}
+"""Where the hold-out keeps a user's columns whose names it needs for a comparison's origin."""
 
 
 def write_trained_prompts(run: Path, keys: NDArray[np.int64]) -> None:

@@ -8,9 +8,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+
+from lora_rm.errors import ConfigError
 
 
 class _NoticeConsole(Console):
@@ -50,6 +53,27 @@ def split_arguments(arguments: list[str] | None) -> tuple[list[str], dict[str, A
         is_setting = re.match(r"[A-Za-z_][\w.-]*=", argument) and not os.path.lexists(argument)
         (assignments if is_setting else positional).append(argument)
     return positional, parse_assignments(assignments)
+
+
+def split_config(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    """The same, where the only positional argument is a file of settings or a recipe."""
+    files, settings = split_arguments(arguments)
+    if len(files) > 1:
+        raise ConfigError(
+            f"Expected at most one file of settings, got {', '.join(files)}. "
+            "Give each data file its own --data, and write settings as KEY=VALUE."
+        )
+    return (files[0] if files else None), settings
+
+
+def check_data_exists(*options: list[str] | None) -> None:
+    """Refuse a mistyped path at once, since importing torch takes seconds."""
+    from lora_rm.config.data import as_sources
+    from lora_rm.data.sources.locate import find_files, is_dataset
+
+    for source in as_sources([path for paths in options for path in paths or ()]):
+        if source.path != "-" and not Path(source.path).expanduser().exists() and not is_dataset(source):
+            find_files(source)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lora_rm.cli.common import print_json, printable, split_arguments, stderr, stdout
+from lora_rm.cli.common import check_data_exists, print_json, printable, split_arguments, stderr, stdout
 
 if TYPE_CHECKING:
     from lora_rm.evaluation.tables import Table
@@ -46,6 +46,7 @@ def command(
 ) -> None:
     """Tell whether a model beats the baselines, where it fails, and how it can be exploited."""
     models, settings = split_arguments(arguments)
+    check_data_exists(data)
 
     from lora_rm.evaluation.evaluate import evaluate
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lora_rm.cli.common import print_json, printable, split_arguments, stdout
+from lora_rm.cli.common import check_data_exists, print_json, printable, split_arguments, stdout
 from lora_rm.errors import ConfigError
 
 
@@ -36,6 +36,7 @@ def command(
 ) -> None:
     """Fold adapters into a standard transformers classifier, and check its rewards."""
     models, settings = split_arguments(arguments)
+    check_data_exists(data)
     try:
         shares = None if weights is None else [float(weight) for weight in weights.split(",")]
     except ValueError:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lora_rm.cli.common import counted, print_json, printable, split_arguments, stdout
+from lora_rm.cli.common import check_data_exists, counted, print_json, printable, split_config, stdout
+from lora_rm.cli.options import ConfigAndSettings, EvalData
 from lora_rm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -12,13 +13,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[CONFIG.yaml] [KEY=VALUE]...",
-            help="A file of settings or a recipe, and single settings.",
-        ),
-    ] = None,
+    arguments: ConfigAndSettings = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The backbone: a Hub id, a folder or a config.json.")
     ] = None,
@@ -26,9 +21,7 @@ def command(
         list[str] | None,
         typer.Option(metavar="FILE", help="Training data, to count tokens and steps; repeatable."),
     ] = None,
-    eval_data: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Data to evaluate on, in place of a hold-out.")
-    ] = None,
+    eval_data: EvalData = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Plan for a card of this size, such as 12GB.")
     ] = None,
@@ -37,12 +30,10 @@ def command(
     """Show the memory that a run needs, the settings it would use, and what to change if it does not fit."""
     from lora_rm.config.loading import load_config
 
-    positional, settings = split_arguments(arguments)
-    if len(positional) > 1:
-        raise ConfigError(f"Expected one config file, got {positional}. Settings look like lora.rank=8.")
+    path, settings = split_config(arguments)
+    check_data_exists(data, eval_data)
     given = {"model.name": model, "data.train": data, "data.eval": eval_data, "model.memory": memory}
     flags = {key: value for key, value in given.items() if value is not None}
-    path = positional[0] if positional else None
     config = load_config(path, settings, flags)
     if not config.model.name:
         raise ConfigError("There is no model to plan for. Give --model NAME, or a recipe such as `8gb`.")

@@ -9,17 +9,8 @@ from typing import Annotated
 import typer
 
 from lora_rm.cli.common import printable, split_arguments, stderr
+from lora_rm.cli.options import Models, Normalize, WorstCase
 from lora_rm.errors import ConfigError
-
-Models = Annotated[
-    list[str], typer.Argument(metavar="MODEL... [KEY=VALUE]...", help="Several models form an ensemble.")
-]
-Normalize = Annotated[
-    bool, typer.Option("--normalize", help="Subtract the stored mean and divide by the deviation.")
-]
-WorstCase = Annotated[
-    bool, typer.Option("--worst-case", help="Give an ensemble's lowest reward instead of its mean.")
-]
 
 
 def command(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from lora_rm.cli.common import split_arguments, stderr
-from lora_rm.cli.score import Models, Normalize, WorstCase
+from lora_rm.cli.options import Models, Normalize, WorstCase
 from lora_rm.errors import ConfigError
 
 

@@ -6,27 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
-from lora_rm.cli.common import counted, printable, split_arguments, stdout
-from lora_rm.errors import ConfigError
+from lora_rm.cli.common import check_data_exists, counted, printable, split_config, stdout
+from lora_rm.cli.options import ConfigAndSettings, EvalData
 
 
 def command(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[CONFIG.yaml] [KEY=VALUE]...",
-            help="A file of settings or a recipe, and single settings.",
-        ),
-    ] = None,
+    arguments: ConfigAndSettings = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The backbone: a Hub id or a folder.")
     ] = None,
     data: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Preference data. Repeat it for several sources.")
     ] = None,
-    eval_data: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Data to evaluate on, in place of a hold-out.")
-    ] = None,
+    eval_data: EvalData = None,
     output: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. By default, a new one under runs/.")
     ] = None,
@@ -36,18 +28,15 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
 ) -> None:
     """Train a reward model on preference data."""
-    files, settings = split_arguments(arguments)
-    if len(files) > 1:
-        raise ConfigError(
-            f"Expected at most one file of settings, got {', '.join(files)}. "
-            "Give each data file its own --data, and write settings as KEY=VALUE."
-        )
+    path, settings = split_config(arguments)
+    check_data_exists(data, eval_data)
+
     from lora_rm.cli.train_progress import show_progress
     from lora_rm.training.run import train
 
     with show_progress() as callback:
         run = train(
-            files[0] if files else None,
+            path,
             model=model,
             data=data or None,
             eval_data=eval_data or None,

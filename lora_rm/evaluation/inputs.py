@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lora_rm.checkpoints.runs import HOLDOUT, read_trained_prompts
+from lora_rm.checkpoints.runs import HOLDOUT, OWN_COLUMNS, read_trained_prompts
 from lora_rm.config.data import DataSettings, Source, as_sources
 from lora_rm.data.reading import ReadReport, Row, read_records, read_rows
 from lora_rm.data.run_columns import may_guess, with_run_columns
@@ -102,13 +102,15 @@ def _held_out_record(row: Row) -> Record:
     template_kwargs = dict(fields.pop("chat_template_kwargs", {}))
     if tools := fields.pop("tools", None):
         template_kwargs["tools"] = tools
+    source, number = fields.pop("source", row.file), fields.pop("row", row.number)
+    fields |= {name: fields.pop(stored) for name, stored in OWN_COLUMNS.items() if stored in fields}
     return Record(
         prompt=as_messages(fields.pop("prompt"), "user"),
         responses=[as_messages(fields.pop(side), "assistant") for side in ("chosen", "rejected")],
         comparisons=[Comparison(0, 1, fields.pop("probability", 1.0))],
         template_kwargs=template_kwargs,
-        source=fields.pop("source", row.file),
-        row=fields.pop("row", row.number),
+        source=source,
+        row=number,
         columns=fields,
     )
 

@@ -72,9 +72,16 @@ def quiet_transformers() -> Iterator[None]:
     """Its load report calls our new head missing and the LM head unexpected. We check both ourselves."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    # With disable=None, a bar is drawn for a terminal and stays out of log files.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, kwargs: bar(*args, **{"disable": None} | kwargs)
+    )
+    if hook:
+        transformers.logging.set_tqdm_hook(hook)
     try:
         yield
     finally:
+        transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(level)
 
 

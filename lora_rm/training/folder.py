@@ -18,6 +18,7 @@ from lora_rm.checkpoints.runs import (
     CONFIG,
     HOLDOUT,
     METRICS,
+    OWN_COLUMNS,
     PROMPTS,
     REPORT,
     SUMMARY,
@@ -115,7 +116,11 @@ def begin_run(folder: Path, config: Config, data: PreparedData, prompts: NDArray
     write_trained_prompts(folder, prompts)
     with atomic_file(folder / HOLDOUT) as file:
         for record in data.eval_records():
-            columns = {key: value for key, value in record.columns.items() if key not in _READ_AS_LABELS}
+            columns = {
+                OWN_COLUMNS.get(key, key): value
+                for key, value in record.columns.items()
+                if key not in _READ_AS_LABELS
+            }
             for row in export_rows(record):
                 line = {**columns, **row, "source": record.source, "row": record.row}
                 file.write(json.dumps(line, ensure_ascii=False, default=str) + "\n")

@@ -120,7 +120,7 @@ def _resolve(
         resolved = load_config(config, *overrides)
     if resume and not resolved.output:
         raise ConfigError("--resume needs the run's folder. Give --output DIR.")
-    if resume and resolved.output and config is None and not resolved.model.name:
+    if resume and resolved.output and config is None and not (resolved.model.name and resolved.data.train):
         saved = Path(resolved.output).expanduser() / CONFIG
         if not saved.is_file():
             raise ConfigError(f"There is no run to resume in {resolved.output}: {saved.name} is missing.")
@@ -137,7 +137,8 @@ def _resolve(
 
 def _find_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
     if checkpoint := load_checkpoint(folder / CHECKPOINTS):
-        check_settings(checkpoint.state.settings, config, folder)
+        # The base may have moved: its weights are compared once they have loaded.
+        check_settings(checkpoint.state.settings | {"model.name": config.model.name}, config, folder)
         return checkpoint
     logger.info("There is no checkpoint in %s, so the run starts from the beginning.", folder)
     return None

@@ -81,6 +81,17 @@ def test_help_lists_the_commands_and_loads_nothing_heavy():
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize("command", ["train", "plan", "evaluate run", "merge-adapters run --output merged"])
+def test_a_mistyped_data_path_is_refused_before_torch_loads(command, tmp_path):
+    (tmp_path / "pairs.jsonl").touch()
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    arguments = [*PROGRAM, *command.split(), "--data", tmp_path / "pair.jsonl"]
+    result = subprocess.run(arguments, capture_output=True, env=environment, check=False)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
+    assert (result.returncode, loaded & {"typer", "torch"}) == (2, {"typer"})
+    assert b"pairs.jsonl" in result.stderr
+
+
 def test_output_is_utf8_in_any_locale_and_ends_quietly_when_its_reader_leaves(tmp_path):
     rows = [{"prompt": f"问题 {number}", "chosen": "a" * 500, "rejected": "b"} for number in range(2000)]
     (tmp_path / "pairs.json").write_text(json.dumps(rows), encoding="utf-8")

@@ -65,6 +65,14 @@ def test_without_data_the_hold_out_is_used_with_its_origin(run):
     assert "Verdict" in (run / "report.html").read_text(encoding="utf-8")
 
 
+def test_the_hold_out_keeps_columns_named_like_its_own(backbone, tmp_path):
+    data = write(tmp_path / "pairs.jsonl", [pair | {"source": "forum", "row": "B"} for pair in PAIRS])
+    run = lora_rm.train(model=backbone, data=data, output=tmp_path / "run", settings={"train.max_steps": 1})
+    slices = lora_rm.evaluate(run, by=["source", "row"], probes=0)["slices"]
+    values = [slices[name][0]["value"] for name in ("source", "source column", "row")]
+    assert values == [str(data), "forum", "B"]
+
+
 def test_trained_prompts_are_counted_through_the_runs_column_mapping(run, tmp_path, caplog):
     held_out = len((run / "holdout.jsonl").read_bytes().splitlines())
     result = lora_rm.evaluate(run, write(tmp_path / "all.jsonl", renamed(PAIRS + NEW)), probes=0)

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import lora_rm
 from lora_rm.errors import ConfigError, DataError, InputError, TrainingError
 from lora_rm.training import state
 from lora_rm.training.run import train
@@ -68,6 +69,17 @@ def test_other_weights_under_the_same_name_are_refused(tmp_path):
     make_backbone(backbone, seed=1)
     with pytest.raises(InputError, match="not those that the run began with"):
         run(backbone, PAIRS, tmp_path / "run", SAVING, resume=True)
+
+
+def test_a_base_that_has_moved_is_known_by_its_weights(tmp_path):
+    base, data = make_backbone(tmp_path / "base"), write_rows(tmp_path / "pairs.jsonl", PAIRS)
+    whole = run(base, data, tmp_path / "whole", SAVING).folder
+    crash(base, data, tmp_path / "run")
+    with pytest.raises(InputError, match="not those that the run began with"):
+        train(output=tmp_path / "run", resume=True, model=make_backbone(tmp_path / "other", seed=1))
+    resumed = train(output=tmp_path / "run", resume=True, model=base.rename(tmp_path / "moved"))
+    assert_identical(resumed.folder, whole)
+    assert len(lora_rm.load(resumed).score("Why?", ["Because."])) == 1
 
 
 def test_a_run_below_its_data_folder_does_not_read_its_own_files(backbone, tmp_path):

@@ -1,0 +1,129 @@
+"""Give trl.RewardTrainer the data and the wall time of a finished run, and compare the two on a test file.
+
+    python scripts/benchmark_accuracy.py runs/first --test test.jsonl
+    python scripts/benchmark_accuracy.py runs/first --test test.jsonl --learning-rate 1e-3
+
+TRL gets the run's backbone, quantization, rank and compute type, and is otherwise left at its defaults. It
+also trains on what the run held out, and all its time goes to steps: loading and scoring are free. Its linear
+schedule follows the clock, so that it ends at zero as the time runs out.
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from benchmark_contenders import stock_lora, stock_model, trl_arguments
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import RewardTrainer
+
+import lora_rm
+from lora_rm import metrics
+from lora_rm.config.data import as_sources
+from lora_rm.config.loading import load_config
+from lora_rm.data.export import export_rows
+from lora_rm.data.reading import ReadReport, read_records
+from lora_rm.evaluation.comparisons import ComparisonSet
+from lora_rm.evaluation.figures import paired_difference
+from lora_rm.model.device import pick_device
+
+
+class Deadline(TrainerCallback):
+    def __init__(self, seconds):
+        self.seconds, self.spent = seconds, 0.0
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.began = time.perf_counter()
+
+    def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
+        for group in optimizer.param_groups:
+            group["lr"] = args.learning_rate * (1 - self.spent / self.seconds)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.spent = time.perf_counter() - self.began
+        control.should_training_stop |= self.spent >= self.seconds
+
+
+def read(sources, settings):
+    return [record for source in sources for record in read_records(source, settings, ReadReport())]
+
+
+def train_trl(config, test, seconds, learning_rate, folder):
+    """The trainer, whose evaluation set holds each test conversation in TRL's own tokens, and its time."""
+    rows = [
+        {key: row[key] for key in ("prompt", "chosen", "rejected")}
+        for record in read(config.data.train, config.data)
+        for row in export_rows(record)
+        if "probability" not in row
+    ]
+    texts = [{"prompt": each.prompt, "chosen": each.response, "rejected": each.response} for each in test]
+    device, deadline = pick_device(config.model), Deadline(seconds)
+    options = {"learning_rate": learning_rate} if learning_rate else {}
+    trainer = RewardTrainer(
+        stock_model(config, device, config.model.quantization),
+        trl_arguments(config, device, folder, max_steps=10**9, **options),
+        train_dataset=Dataset.from_list(rows),
+        eval_dataset=Dataset.from_list(texts),
+        peft_config=stock_lora(config),
+        callbacks=[deadline],
+    )
+    if dropped := len(test) - len(trainer.eval_dataset):
+        raise SystemExit(f"TRL drops {dropped} test responses as too long. Take them out of the test file.")
+    trainer.train()
+    return trainer, deadline.spent
+
+
+@torch.inference_mode()
+def trl_rewards(trainer):
+    """From the model in memory, so that nothing depends on saving it."""
+    model = trainer.model.eval()
+    rows = (torch.tensor([ids], device=model.device) for ids in trainer.eval_dataset["chosen_ids"])
+    return np.array([model(input_ids=row, use_cache=False).logits.item() for row in rows])
+
+
+def figures(test, gaps, seconds, comparisons):
+    return {
+        "accuracy": metrics.accuracy(gaps, test.probability),
+        "accuracy_interval": metrics.accuracy_interval(gaps, test.probability, test.prompt),
+        "loss": metrics.bradley_terry_loss(gaps, test.probability),
+        "seconds": seconds,
+        "comparisons_trained": comparisons,
+    }
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("run", type=Path, help="a finished run folder")
+    parser.add_argument("--test", required=True, help="labelled comparisons that neither side trains on")
+    parser.add_argument("--learning-rate", type=float, help="TRL's; by default, its own default")
+    parser.add_argument("--seconds", type=float, help="TRL's time; by default, the run's total_seconds")
+    options = parser.parse_args(arguments)
+
+    config = load_config(options.run / "config.yaml")
+    summary = json.loads((options.run / "summary.json").read_bytes())
+    test = ComparisonSet.of(read(as_sources(options.test), config.data))
+    seconds = options.seconds or summary["total_seconds"]
+    with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as folder:
+        trainer, spent = train_trl(config, test.conversations, seconds, options.learning_rate, folder)
+        theirs = test.gaps(trl_rewards(trainer))
+    seen = trainer.state.global_step * trainer.args.train_batch_size
+    scorer = lora_rm.load(options.run)
+    ours = test.gaps(scorer.rewards(scorer.encode(test.conversations)))
+    result = {
+        "lora_rm": figures(test, ours, summary["total_seconds"], summary["comparisons_trained"]),
+        "trl": figures(test, theirs, spent, seen) | {"learning_rate": trainer.args.learning_rate},
+        "lead": paired_difference(ours, theirs, test.probability, test.prompt),
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+import importlib
+import itertools
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import lora_rm
+from tests.tiny import PAIRS
+from tests.training.helpers import run, write_rows
+
+
+def test_trl_learns_until_the_deadline_and_our_side_matches_evaluate(backbone, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    script = importlib.import_module("benchmark_accuracy")
+    # A clock that gains a second a step.
+    monkeypatch.setattr(script, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    data = write_rows(tmp_path / "pairs.jsonl", PAIRS)
+    ours = run(backbone, data, tmp_path / "run")
+    script.main([str(ours.folder), "--test", str(data), "--seconds", "12", "--learning-rate", "3e-3"])
+    result = json.loads(capsys.readouterr().out)
+
+    assert (result["trl"]["seconds"], result["trl"]["comparisons_trained"]) == (12, 96)
+    assert result["trl"]["accuracy"] > 0.8
+    expected = lora_rm.evaluate(ours, data, probes=0)
+    assert result["lora_rm"]["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+    assert result["lead"]["difference"] == pytest.approx(expected["accuracy"] - result["trl"]["accuracy"])
