@@ -46,7 +46,8 @@ class Scorer:
         self.run_folder = run_folder
         context = min(model.encoder.context_length for model in self.models)
         self.max_length = min(max_length or context, context)
-        self.token_budget = token_budget or scoring_budget(self.models[0], self.models[0].config.model.memory)
+        self.token_budget = token_budget or scoring_budget(self.models[0])
+        self._long_budgets: dict[int, int] | None = None if token_budget else {}
         self._lock = threading.Lock()
 
     @classmethod
@@ -55,7 +56,7 @@ class Scorer:
         return cls([(model, manifest or manifest_for(model))])
 
     def score(self, prompt: Text, responses: Sequence[Text], *, normalize: bool = False) -> list[float]:
-        """One reward for each response. The prompt is computed once."""
+        """One reward for each response. Responses share the computation of their prompt."""
         if isinstance(responses, str | Mapping):
             raise DataError("responses must be a list, also for one response: score(prompt, [response]).")
         messages = as_messages(prompt, "user")
@@ -96,13 +97,23 @@ class Scorer:
         for model, manifest in zip(self.models, self.manifests, strict=True):
             mean, deviation = _statistics(manifest) if normalize else (0.0, 1.0)
             with self._lock:
-                rewards = compute_rewards(model, encoded, self.token_budget)
+                rewards = compute_rewards(model, encoded, self._budget_for(encoded))
             if not np.isfinite(rewards).all():
                 raise VerificationError(
                     f"A reward is not finite in {dtype_name(model.dtype)}. Set model.dtype=float32."
                 )
             rows.append((rewards + manifest.offset - mean) / deviation)
         return np.stack(rows)
+
+    def _budget_for(self, encoded: Sequence[Encoded]) -> int:
+        """A prompt is shared only within a pass, so a long one gets a larger pass, unless the user set it."""
+        longest = max((len(sequence.ids) for sequence in encoded), default=0)
+        if self._long_budgets is None or 2 * longest <= self.token_budget:
+            return self.token_budget
+        size = 1 << (longest - 1).bit_length()
+        if size not in self._long_budgets:
+            self._long_budgets[size] = scoring_budget(self.models[0], longest=size)
+        return min(self._long_budgets[size], 2 * longest)
 
 
 def _statistics(manifest: Manifest) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from lora_rm.batching.pieces import Indices
-from lora_rm.batching.schedule import Schedulable, plan_epoch
+from lora_rm.batching.schedule import Schedulable, order_options, plan_epoch
 from lora_rm.batching.tree import shared_tokens
 from lora_rm.config.schema import Config
 from lora_rm.data.audit import CHARACTERS_PER_TOKEN, Audit, audit, summarize_lengths
@@ -141,13 +141,10 @@ def _sharing(
     data: Schedulable, sizes: Indices, measure: Callable[[Indices], int], config: Config
 ) -> dict[str, Any]:
     """What the pairs of the first steps hold, and what is computed when each step is one tree."""
-    train = config.train
-    plan = plan_epoch(
-        data, batch_size=train.batch_size, group_size=train.group_size, seed=train.seed, epoch=0
-    )
+    plan = plan_epoch(data, epoch=0, **order_options(config))
     steps = plan[:_SAMPLED_STEPS]
     return {
-        "batch_size": train.batch_size,
+        "batch_size": config.train.batch_size,
         "steps": len(plan),
         "steps_measured": len(steps),
         "in_pairs": sum(int(sizes[step].sum()) for step in steps),

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_rm.batching.pieces import Indices, dense_order
+from lora_rm.config.schema import Config
 from lora_rm.errors import ConfigError
 
 
@@ -34,6 +35,16 @@ class Step:
     total_weight: float
     """Over all ranks: what the sum of the losses is divided by."""
     total_comparisons: int
+
+
+def order_options(config: Config) -> dict[str, Any]:
+    """The arguments with which the functions below give the steps of a run with these settings."""
+    return {
+        "batch_size": config.train.batch_size,
+        "group_size": config.train.group_size,
+        "seed": config.train.seed,
+        "whole_records": config.loss.kind == "plackett_luce",
+    }
 
 
 def plan_epoch(

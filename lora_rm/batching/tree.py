@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
+from lora_rm.batching.pieces import Indices
 from lora_rm.data.encoding import common_prefix
 from lora_rm.records import Encoded
 
-Indices = NDArray[np.int64]
 # Causal kernels skip the hidden half of a shorter chain poorly, so it is cut like any other.
 _LONG_CHAIN = 1024
 

@@ -8,6 +8,17 @@ from lora_rm.cli.common import printable, split_arguments, stdout
 from lora_rm.errors import ConfigError, VerificationError
 
 _MARKS = {True: "ok", False: "FAILED", None: "skipped"}
+_REMEDIES = {
+    "8-bit optimizer": "Keep train.optimizer=adamw.",
+    "fused layers": "Set model.fused=false, or model.dtype=float32.",
+    "padded batches": "Set model.dtype=float32.",
+    "prefix tree": "Set train.packing=padded.",
+    "checkpointing": "Set train.checkpoint_blocks=0.",
+    "memory": "Set model.memory below the card's size, to leave the plan more room.",
+    "host embeddings": "Set model.host_embeddings=false.",
+    "offloading": "Keep train.offload_activations=false.",
+}
+_REINSTALL = "Install bitsandbytes and torch builds that suit this device, or set model.quantization=none."
 
 
 def command(
@@ -42,7 +53,5 @@ def command(
         if check.passed is False:
             failed.append(check.name)
     if failed:
-        raise VerificationError(
-            f"Failed: {', '.join(failed)}. model.fused=false, train.packing=padded and model.dtype=float32 "
-            "each turn a fast path off, and train.token_budget overrides the plan."
-        )
+        remedies = dict.fromkeys(_REMEDIES.get(name.partition(",")[0], _REINSTALL) for name in failed)
+        raise VerificationError(f"Failed: {', '.join(failed)}. {' '.join(remedies)}")

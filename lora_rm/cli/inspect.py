@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 from rich.text import Text
 
-from lora_rm.cli.common import print_json, printable, split_arguments, stderr, stdout
+from lora_rm.cli.common import counted, print_json, printable, split_arguments, stderr, stdout
 from lora_rm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def command(
             (stderr if export == "-" else stdout).print(line, soft_wrap=True)
     if export and export != "-":
         stderr.print(
-            printable(f"Wrote {_count(found.report.comparisons, 'comparison')} to {export}."), soft_wrap=True
+            printable(f"Wrote {counted(found.report.comparisons, 'comparison')} to {export}."), soft_wrap=True
         )
 
 
@@ -126,10 +126,6 @@ def _line(label: str, text: str, style: str = "bold") -> Text:
     )
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _share(count: int, total: int) -> str:
     return f"{count:,} of {total:,} comparisons ({count / max(total, 1):.1%})"
 
@@ -141,21 +137,23 @@ def _lines(name: str, found: "Inspection", whole: bool) -> Iterator[Text]:
     report, facts = found.report, found.facts
     yield _line("Source", name)
     yield _line("Read", "\n".join(line.replace("\n", " ") for line in report.lines()))
-    yield _line("Distinct", f"{_count(facts['prompts'], 'prompt')}, {_count(facts['responses'], 'response')}")
+    yield _line(
+        "Distinct", f"{counted(facts['prompts'], 'prompt')}, {counted(facts['responses'], 'response')}"
+    )
     yield _line(
         "Repeats",
-        f"{_count(report.duplicates, 'duplicate')}, {_count(report.contradictions, 'contradiction')}",
+        f"{counted(report.duplicates, 'duplicate')}, {counted(report.contradictions, 'contradiction')}",
     )
     if facts["longer_wins"] is not None:
         yield _line("Longer wins", f"{facts['longer_wins']:.1%} of the time, by characters, ties left out")
     if leaked := facts.get("leaked"):
-        shared = f"{_count(leaked['prompts'], 'prompt')} shared with the evaluation data"
+        shared = f"{counted(leaked['prompts'], 'prompt')} shared with the evaluation data"
         yield _line("Leaks", f"{shared}: {_share(leaked['comparisons'], leaked['of'])} there")
     else:
         held = facts["held_out"]
         yield _line(
             "Hold-out",
-            f"{_count(held['prompts'], 'prompt')}, {_share(held['comparisons'], report.comparisons)}",
+            f"{counted(held['prompts'], 'prompt')}, {_share(held['comparisons'], report.comparisons)}",
         )
     yield from _length_lines(facts, report.comparisons)
 
@@ -191,7 +189,7 @@ def _length_lines(facts: dict[str, Any], total: int) -> Iterator[Text]:
             f"{sharing['in_pairs'] / sharing['computed']:.1f} times fewer {unit}: {sharing['computed']:,} to "
             f"compute for {sharing['in_pairs']:,} in pairs, over "
             + f"{sharing['steps_measured']:,} of " * is_sample
-            + f"{_count(sharing['steps'], 'step')} of {sharing['batch_size']}",
+            + f"{counted(sharing['steps'], 'step')} of {sharing['batch_size']}",
         )
 
 

@@ -44,8 +44,8 @@ def command(
             f"--weights is {weights!r}. Give numbers with commas between, such as 2,1."
         ) from None
 
+    from lora_rm.config.section import format_bytes
     from lora_rm.export.merge import merge_adapters
-    from lora_rm.planning.plan import format_bytes
 
     merged = merge_adapters(
         models,

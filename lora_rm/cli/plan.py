@@ -44,6 +44,7 @@ def command(
 
     from lora_rm.data.store import prepare_data
     from lora_rm.data.tokenizer import load_encoder
+    from lora_rm.model.device import dtype_name
     from lora_rm.planning.plan import make_plan
     from lora_rm.planning.work import ASSUMED_CARD_FLOPS, estimate_work, matmul_rate
 
@@ -55,7 +56,7 @@ def command(
     result: dict[str, Any] = {
         "model": config.model.name,
         "device": device.type,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
         "fits": plan.fits,
         "peak_bytes": plan.peak_bytes,
         "available_bytes": plan.available_bytes,
@@ -77,7 +78,7 @@ def command(
 
 
 def _lines(plan: "Plan", result: dict[str, Any]) -> list[str]:
-    from lora_rm.planning.plan import format_bytes
+    from lora_rm.config.section import format_bytes
 
     rows = {**plan.parts, "estimated peak": plan.peak_bytes, "available": plan.available_bytes}
     lines = [

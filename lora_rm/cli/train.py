@@ -52,10 +52,12 @@ def command(
 
 
 def _describe(summary: dict[str, Any]) -> list[str]:
+    from lora_rm.config.section import format_bytes
+
     lines = [
         f"Trained {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s: "
         f"{summary['comparisons_per_second']:,.2f} comparisons/s, "
-        f"peak memory {summary['peak_memory_bytes'] / 2**30:.1f} GB."
+        f"peak memory {format_bytes(summary['peak_memory_bytes'])}."
     ]
     if held_out := summary["eval"]:
         lines.append(f"Held out, at step {summary['best_step']:,}: {_figures(held_out)}")

@@ -10,6 +10,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from lora_rm.cli.common import printable, stderr
+from lora_rm.config.section import format_bytes
 from lora_rm.training.events import Callback, Event
 
 _LINE_SECONDS = 30
@@ -71,7 +72,7 @@ class _Display:
         figures = (
             f"{_quality(_mean(steps, 'loss'), _mean(steps, 'accuracy'))}, "
             f"{(_mean(steps, 'comparisons') or 0) / seconds:,.2f} comparisons/s, "
-            f"{event.metrics['peak_memory_bytes'] / 2**30:.1f} GB, {_clock(steps_left * seconds)} left"
+            f"{format_bytes(event.metrics['peak_memory_bytes'])}, {_clock(steps_left * seconds)} left"
         )
         label = f"Step {event.step:,}/{event.step + round(steps_left):,}"
         self._show(label, progress, figures, always=len(steps) == 1 or progress == 1)

@@ -1,9 +1,9 @@
 """Settings for the backbone, its adapters and what is frozen."""
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from lora_rm.config.section import Bytes, Section
 
@@ -11,6 +11,12 @@ Quantization = Literal["nf4", "fp4", "int8", "none"]
 Packing = Literal["auto", "tree", "padded"]
 FreezeFunction = Callable[[str, int | None], bool]
 """Given a layer's name and the index of its block (None outside the blocks), say whether it is frozen."""
+
+
+def full_dtype_name(name: object) -> str:
+    """`bf16` and `torch.bfloat16` both give `bfloat16`."""
+    text = str(name).removeprefix("torch.")
+    return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(text, text)
 
 
 class ModelSettings(Section):
@@ -24,7 +30,9 @@ class ModelSettings(Section):
     """Quantize the scales of 4-bit weights too, which saves 0.4 bits a weight."""
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` follows `LORA_RM_DEVICE`, then takes a GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(full_dtype_name)] = (
+        "auto"
+    )
     """The compute type. `auto` follows `LORA_RM_DTYPE`, then takes the fastest safe one."""
     memory: Bytes | None = None
     """Device memory to stay within, such as `12GB`. By default, what is free."""

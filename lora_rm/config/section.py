@@ -32,4 +32,8 @@ def parse_bytes(value: object) -> object:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+
+
 Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(ge=2**20)]

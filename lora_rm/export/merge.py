@@ -14,7 +14,9 @@ from lora_rm.checkpoints.manifest import write_manifest
 from lora_rm.checkpoints.shards import list_tensors
 from lora_rm.config.data import Source, as_sources
 from lora_rm.config.loading import load_config
+from lora_rm.config.model import full_dtype_name
 from lora_rm.config.schema import Config
+from lora_rm.config.section import format_bytes
 from lora_rm.errors import ConfigError, InputError, ModelError, VerificationError, suggest
 from lora_rm.export.base import Base
 from lora_rm.export.card import write_card
@@ -27,11 +29,9 @@ from lora_rm.export.writing import check_output, stored_bytes, write_classifier
 from lora_rm.files import Name, as_names, atomic_folder
 from lora_rm.model.device import DTYPES, free_memory, is_out_of_memory, pick_device
 from lora_rm.model.origin import stored_dtype
-from lora_rm.planning.plan import format_bytes
 
 logger = logging.getLogger(__name__)
 
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _HOLDOUT_ROWS = 200
 
 
@@ -131,8 +131,7 @@ def merge_adapters(
 
 
 def _dtype_name(dtype: str | torch.dtype | None) -> str:
-    name = "bfloat16" if dtype is None else str(dtype).removeprefix("torch.")
-    name = _SHORT_DTYPES.get(name, name)
+    name = "bfloat16" if dtype is None else full_dtype_name(dtype)
     if name not in DTYPES:
         raise ConfigError(f"dtype is {name!r}.{suggest(name, DTYPES)} Use one of {', '.join(DTYPES)}.")
     return name

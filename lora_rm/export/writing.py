@@ -12,6 +12,7 @@ from torch import Tensor
 from lora_rm.checkpoints.manifest import MANIFEST, read_manifest
 from lora_rm.checkpoints.shards import ShardWriter
 from lora_rm.checkpoints.weights import write_model
+from lora_rm.config.section import format_bytes
 from lora_rm.data.encoding import Encoder
 from lora_rm.errors import ConfigError, LoraRMError, ModelError
 from lora_rm.export.base import Base
@@ -19,7 +20,6 @@ from lora_rm.export.progress import progress_notices
 from lora_rm.export.updates import Change
 from lora_rm.files import read_json, write_json
 from lora_rm.model.device import dtype_name
-from lora_rm.planning.plan import format_bytes
 
 logger = logging.getLogger(__name__)
 

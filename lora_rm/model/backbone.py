@@ -28,7 +28,7 @@ from lora_rm.model.facts import (
 )
 from lora_rm.model.head import head_parameters, initialize_head
 from lora_rm.model.origin import BaseInfo
-from lora_rm.model.quantization import is_quantized, quantization_config, quantize, settle
+from lora_rm.model.quantization import as_stored, is_quantized, quantization_config, quantize, settle
 from lora_rm.records import digest
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,9 @@ def load_backbone(settings: ModelSettings) -> Backbone:
             mark = digest([Path(name).read_text(encoding="utf-8"), device.type])
             source = BaseInfo(name=str(Path(name).resolve()), fingerprint=f"random-{mark:016x}")
         else:
-            settings = _follow_stored_quantization(config, settings)
+            asked, settings = settings.quantization, as_stored(settings, config)
+            if settings.quantization != asked:
+                logger.info("%s is stored in %s: using that, not %s.", name, settings.quantization, asked)
             files = origin.weight_files(name, settings.revision)
             source = base_info(name, files)
             head = _stored_head(empty, facts, files)
@@ -124,22 +126,6 @@ def base_info(name: str, files: list[Path]) -> BaseInfo:
         revision=None if Path(name).exists() else origin.revision_of(files),
         fingerprint=origin.fingerprint(files),
     )
-
-
-def _follow_stored_quantization(config: Any, settings: ModelSettings) -> ModelSettings:
-    stored = getattr(config, "quantization_config", None)
-    if not stored:
-        return settings
-    if not (stored.get("load_in_4bit") or stored.get("load_in_8bit")):
-        raise ModelError(
-            f"{settings.name} is quantized with {stored.get('quant_method')}, and only bitsandbytes is "
-            "supported. Name the unquantized model: it is quantized as it loads."
-        )
-    kind = "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
-    if kind != settings.quantization:
-        logger.info("%s is stored in %s: using that, not %s.", settings.name, kind, settings.quantization)
-    double = bool(stored.get("bnb_4bit_use_double_quant"))
-    return settings.model_copy(update={"quantization": kind, "double_quantization": double})
 
 
 def _stored_head(empty: Any, facts: Facts, files: list[Path]) -> dict[str, torch.Tensor]:

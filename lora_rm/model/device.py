@@ -8,7 +8,7 @@ import sys
 import psutil
 import torch
 
-from lora_rm.config.model import ModelSettings
+from lora_rm.config.model import ModelSettings, full_dtype_name
 from lora_rm.errors import ConfigError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -35,18 +35,27 @@ def pick_device(settings: ModelSettings) -> torch.device:
 
 def pick_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     name = settings.dtype if settings.dtype != "auto" else os.environ.get("LORA_RM_DTYPE") or "auto"
-    if name in DTYPES:
-        return DTYPES[name]
+    if dtype := DTYPES.get(full_dtype_name(name)):
+        return dtype
     if name != "auto":
         raise ConfigError(f"LORA_RM_DTYPE={name} is not a compute type. Use one of {', '.join(DTYPES)}.")
     if device.type == "cpu":
         return torch.float32
     # torch.cuda.is_bf16_supported() also counts slow emulation.
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    # A card that is planned for but not here is taken to be a recent one.
+    is_recent = not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if is_recent else torch.float16
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def device_kind(device: torch.device) -> str:
+    """The same for two devices that one memory plan suits."""
+    if device.type == "cpu":
+        return "cpu"
+    return f"cuda, {torch.cuda.get_device_properties(device).total_memory / 2**30:.0f} GiB"
 
 
 def free_memory(device: torch.device) -> int:

@@ -9,10 +9,26 @@ from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from lora_rm.config.model import ModelSettings, Quantization
+from lora_rm.errors import ModelError
 
 
 def is_quantized(layer: nn.Module) -> bool:
     return isinstance(layer, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
+
+
+def as_stored(settings: ModelSettings, config: Any) -> ModelSettings:
+    """A checkpoint that comes quantized is loaded as it is. `config` is its transformers config."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored or not isinstance(stored, dict):
+        return settings
+    if not (stored.get("load_in_4bit") or stored.get("load_in_8bit")):
+        raise ModelError(
+            f"{settings.name} is quantized with {stored.get('quant_method')}, and only bitsandbytes is "
+            "supported. Name the unquantized model: it is quantized as it loads."
+        )
+    kind = "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
+    double = bool(stored.get("bnb_4bit_use_double_quant"))
+    return settings.model_copy(update={"quantization": kind, "double_quantization": double})
 
 
 def quantization_config(settings: ModelSettings, dtype: torch.dtype, skip: list[str]) -> Any:

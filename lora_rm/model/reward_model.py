@@ -141,10 +141,16 @@ class RewardModel(nn.Module):
                 block = self.facts.block_of(name)
                 parameter.requires_grad_(block is None or block >= lowest)
 
-    def checkpoint_blocks(self, count: int) -> None:
-        """Recompute, and do not keep, the activations of the lowest `count` blocks that have any."""
+    @property
+    def trained_blocks(self) -> int:
+        """How many the backward pass goes through: the lowest with a trained parameter, and all above it."""
         blocks = [block for name in self._trained if (block := self.facts.block_of(name)) is not None]
         lowest = 0 if self.encoder.settings.new_tokens else min(blocks, default=len(self.blocks))
+        return len(self.blocks) - lowest
+
+    def checkpoint_blocks(self, count: int) -> None:
+        """Recompute, and do not keep, the activations of the lowest `count` blocks that have any."""
+        lowest = len(self.blocks) - self.trained_blocks
         for index, runner in enumerate(self._runners):
             runner.recompute = lowest <= index < lowest + count
 

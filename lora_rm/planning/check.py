@@ -8,12 +8,11 @@ import torch
 from lora_rm.config.loading import load_config
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.planning.measure import held_bytes, peak_growth
-from lora_rm.planning.plan import make_plan
+from lora_rm.planning.plan import Plan, make_plan
 from lora_rm.records import Encoded
 
 
-def compare_with_plan(model: RewardModel, length: int, checkpoint_blocks: int) -> tuple[int, int]:
-    """The estimated and the measured peak bytes, for an unshared pair of `length` tokens a side."""
+def plan_for_pair(model: RewardModel, length: int, checkpoint_blocks: int) -> Plan:
     changes = {
         "train.token_budget": 2 * length,
         "train.checkpoint_blocks": checkpoint_blocks,
@@ -21,7 +20,12 @@ def compare_with_plan(model: RewardModel, length: int, checkpoint_blocks: int) -
         "train.offload_activations": False,
         "model.host_embeddings": bool(model.config.model.host_embeddings),
     }
-    plan = make_plan(load_config(None, dict(model.config), changes), longest=length)
+    return make_plan(load_config(None, dict(model.config), changes), longest=length)
+
+
+def compare_with_plan(model: RewardModel, length: int, checkpoint_blocks: int) -> tuple[int, int]:
+    """The estimated and the measured peak bytes, for an unshared pair of `length` tokens a side."""
+    plan = plan_for_pair(model, length, checkpoint_blocks)
     model.checkpoint_blocks(checkpoint_blocks)
     try:
         # Unequal lengths, as in real data, so that padded rows need their mask.

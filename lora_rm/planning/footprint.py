@@ -11,6 +11,7 @@ from lora_rm.config.schema import Config
 from lora_rm.model.adapters import adapted_layers, trained_norms
 from lora_rm.model.facts import Facts, inspect_architecture, is_linear
 from lora_rm.model.fused import GATED_MLPS, RMS_NORMS
+from lora_rm.model.quantization import as_stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,7 @@ def measure_footprint(classifier: Any, config: Config, device: torch.device, dty
         trained += config.lora.rank * (inputs + outputs) + config.lora.dora * outputs
     lowest = [block for name in (*adapted, *norms) if (block := facts.block_of(name)) is not None]
 
-    settings = _as_stored(config.model, classifier.config)
+    settings = as_stored(config.model, classifier.config)
     linear = [m.weight.numel() for n, m in modules.items() if is_linear(m) and facts.block_of(n) is not None]
     quantized = linear if settings.quantization != "none" else []
     plain = _count(classifier) - embeddings.numel() - sum(quantized)
@@ -116,14 +117,6 @@ def _widths(layer: Any) -> tuple[int, int]:
     """(in, out). GPT-2's Conv1D stores its weight the other way round."""
     rows, columns = layer.weight.shape
     return (columns, rows) if isinstance(layer, nn.Linear) else (rows, columns)
-
-
-def _as_stored(settings: ModelSettings, config: Any) -> ModelSettings:
-    """A checkpoint that comes quantized is loaded as it is."""
-    if not isinstance(stored := getattr(config, "quantization_config", None), dict):
-        return settings
-    kind, double = "int8" if stored.get("load_in_8bit") else "nf4", stored.get("bnb_4bit_use_double_quant")
-    return settings.model_copy(update={"quantization": kind, "double_quantization": bool(double)})
 
 
 def _bytes_per_weight(settings: ModelSettings, row: int) -> float:

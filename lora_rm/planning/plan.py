@@ -1,7 +1,9 @@
 """Choose the memory settings that fit. They change how a step is computed, never what it learns."""
 
+import logging
+import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from lora_rm.config.loading import load_config
 from lora_rm.config.model import ModelSettings
 from lora_rm.config.schema import Config
+from lora_rm.config.section import format_bytes
 from lora_rm.data.store import Store
 from lora_rm.model.device import free_memory, pick_device, pick_dtype
 from lora_rm.model.facts import read_config, skeleton
@@ -19,12 +22,16 @@ from lora_rm.planning.footprint import Footprint, measure_footprint
 from lora_rm.planning.measure import held_bytes
 from lora_rm.planning.memory import Choice, scoring_bytes, training_bytes
 
+logger = logging.getLogger(__name__)
+
 GIB = 2**30
 TOLERANCE = 0.15
 """How far the estimate may be off. Speed is bought only with memory that is spare even then."""
 # Tokens in a micro-batch: enough to run the matrix products at full speed, and the most that still helps.
 _ENOUGH_TOKENS = {"cpu": 1024, "cuda": 2048}
 _MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
+# A ranking that is cut repeats its prompt and runs twice, so it may take a micro-batch this much larger.
+_RANKING_FACTOR = 4
 _SHORTEST_ADVISED = 256
 
 
@@ -69,8 +76,9 @@ class Plan:
         )
 
 
-def format_bytes(count: float) -> str:
-    return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / 2**20:,.0f} MiB"
+def with_margin(parts: dict[str, int]) -> float:
+    """The bytes that a plan leaves room for. Only what comes and goes in a step is uncertain."""
+    return sum(parts.values()) + TOLERANCE * (parts["activations"] + parts["workspace"])
 
 
 def make_plan(
@@ -85,15 +93,17 @@ def make_plan(
     device, dtype, available = _target(config.model, memory)
     classifier = skeleton(read_config(config.model), config.model)
 
-    def plan(config: Config, longest: int, pair: int) -> Plan:
-        return _choose(config, measure_footprint(classifier, config, device, dtype), available, longest, pair)
+    def plan(config: Config, longest: int, pair: int, ranking: int = 0) -> Plan:
+        footprint = measure_footprint(classifier, config, device, dtype)
+        return _choose(config, footprint, available, longest, pair, ranking)
 
     if store is not None and longest is None:
         longest = int(store.lengths.max(initial=1))
     if longest is None:
         context = getattr(classifier.config, "max_position_embeddings", None)
         longest = min(config.data.max_length, context or config.data.max_length)
-    result = plan(config, longest, 2 * longest if store is None else _largest_pair(store))
+    largest = (2 * longest, 0) if store is None else (_largest_pair(store), _largest_ranking(store))
+    result = plan(config, longest, *largest)
     if result.fits:
         return result
 
@@ -107,31 +117,30 @@ def make_plan(
         }
         return plan(load_config(None, sections, changes), length, 2 * length)
 
-    advice: list[str] = []
-    together: dict[str, Any] = {}
-    for changes, cost in _options(config, result):
-        together |= changes
-        # One line a setting: the first value that fits is the mildest.
-        if (other := attempt(changes)).fits and not any(f"{min(changes)}=" in line for line in advice):
-            advice.append(f"{_assignments(changes)} needs {format_bytes(other.peak_bytes)}; {cost}.")
-        elif not advice and "data.max_length" in changes and (other := attempt(together)).fits:
-            advice.append(f"{_assignments(together)} together need {format_bytes(other.peak_bytes)}.")
-            break
-    weights = format_bytes(result.parts["weights"])
-    return replace(result, advice=[*advice, f"Take a smaller model: this one's weights alone are {weights}."])
+    return replace(result, advice=_advice(config, result, attempt))
 
 
-def scoring_budget(model: RewardModel, memory: int | None = None) -> int:
-    """The tokens that one forward pass without gradients may hold, for a model that is already loaded."""
+def scoring_budget(model: RewardModel, memory: int | None = None, *, longest: int = 0) -> int:
+    """The tokens that one forward pass without gradients may hold, for a model that is already loaded.
+
+    Where memory allows, it is twice `longest` at least, so that responses can share a long prompt.
+    """
     settings = model.config.model
     # Only the backbone's widths are needed, which no adapter changes.
     classifier = skeleton(model.transformer.config, settings)
     footprint = measure_footprint(classifier, Config(model=settings), model.device, model.dtype)
     room = free_memory(model.device) * 3 // 4
     if limit := memory or settings.memory:
-        room = min(room, limit - _reserve(limit) - held_bytes(model))
+        held = held_bytes(model)
+        room = min(room, limit - _reserve(limit) - held)
+        if room <= 0 and not longest:
+            logger.warning(
+                "The model takes %s, which leaves no room in model.memory=%s beside the reserve. Scoring "
+                "goes on one sequence at a time, slowly, and may pass the limit. Raise it.",
+                *(format_bytes(held), format_bytes(limit)),
+            )
     # A prompt is shared only within a pass, so scoring gains from larger ones than training does.
-    budgets = range(64, 2 * _MOST_TOKENS.get(model.device.type, 2048) + 1, 64)
+    budgets = range(64, 2 * max(_MOST_TOKENS[model.device.type], longest) + 1, 64)
     fitting = bisect_left(
         budgets, True, key=lambda tokens: scoring_bytes(footprint, tokens, tokens // 2) > room
     )
@@ -144,9 +153,9 @@ def _reserve(memory: int) -> int:
 
 def _target(settings: ModelSettings, memory: int | None) -> tuple[torch.device, torch.dtype, int]:
     """The device, its compute type, and the bytes that tensors may take."""
-    if memory and settings.device == "cuda" and not torch.cuda.is_available():
-        dtype = getattr(torch, "bfloat16" if settings.dtype == "auto" else settings.dtype)
-        return torch.device("cuda"), dtype, memory - _reserve(memory)
+    if memory and re.fullmatch(r"cuda(:\d+)?", settings.device) and not torch.cuda.is_available():
+        device = torch.device("cuda")
+        return device, pick_dtype(settings, device), memory - _reserve(memory)
     device = pick_device(settings)
     if memory:
         available = memory - _reserve(memory)
@@ -167,8 +176,21 @@ def _largest_pair(store: Store) -> int:
     return int((store.lengths[chosen] + store.lengths[rejected] - shared).max(initial=1))
 
 
-def _choose(config: Config, footprint: Footprint, available: int, longest: int, pair: int) -> Plan:
-    """Give up what costs least first: embeddings on the card, large micro-batches, then kept activations."""
+def _largest_ranking(store: Store) -> int:
+    """The tokens of the largest record of several comparisons, with its prompt counted once."""
+    records = store.comparisons["record"]
+    rows = store.comparisons[np.bincount(records)[records] > 1]
+    count = len(store.lengths)
+    keys = [rows["record"].astype(np.int64) * count + rows[side] for side in ("chosen", "rejected")]
+    owners, ids = np.divmod(np.union1d(*keys), count)
+    responses = np.bincount(owners, weights=store.response_lengths[ids])[owners]
+    return int((responses + store.lengths[ids] - store.response_lengths[ids]).max(initial=0))
+
+
+def _choose(
+    config: Config, footprint: Footprint, available: int, longest: int, pair: int, ranking: int
+) -> Plan:
+    """Give up what costs least first: large micro-batches, embeddings on the card, then kept activations."""
     train, kind = config.train, "cuda" if footprint.on_cuda else "cpu"
     if not footprint.shares_prefixes:
         pair = 2 * longest
@@ -177,19 +199,20 @@ def _choose(config: Config, footprint: Footprint, available: int, longest: int, 
     if train.checkpoint_blocks != "auto":
         count = blocks if train.checkpoint_blocks == "all" else min(train.checkpoint_blocks, blocks)
         counts = range(count, count + 1)
-    most = train.token_budget or max(_MOST_TOKENS[kind], pair)
+    most = train.token_budget or max(
+        _MOST_TOKENS[kind], pair, min(ranking, _RANKING_FACTOR * _MOST_TOKENS[kind])
+    )
     whole_pairs = train.token_budget or max(_ENOUGH_TOKENS[kind], pair)
     enough = train.token_budget or max(_ENOUGH_TOKENS[kind], longest)
     least = train.token_budget or longest
-    host = bool(config.model.host_embeddings) and footprint.on_cuda
+    host = bool(config.model.host_embeddings) and footprint.can_move_embeddings
 
     def parts(budget: int, count: int) -> dict[str, int]:
         # A sequence is never split, so it may exceed the budget.
         return training_bytes(footprint, Choice(max(budget, longest), longest, count, host))
 
     def fits(budget: int, count: int) -> bool:
-        sizes = parts(budget, count)
-        return sum(sizes.values()) + TOLERANCE * (sizes["activations"] + sizes["workspace"]) <= available
+        return with_margin(parts(budget, count)) <= available
 
     def fewest(budget: int) -> int:
         return next((count for count in counts if fits(budget, count)), counts[-1])
@@ -204,6 +227,24 @@ def _choose(config: Config, footprint: Footprint, available: int, longest: int, 
     budgets = sorted({least, enough, whole_pairs, most, *range(-(-least // 256) * 256, most, 256)})
     budget = budgets[max(bisect_left(budgets, True, key=lambda budget: not fits(budget, count)) - 1, 0)]
     return Plan(budget, count, host, parts(budget, count), available, longest, footprint)
+
+
+def _advice(config: Config, plan: Plan, attempt: Callable[[dict[str, Any]], Plan]) -> list[str]:
+    """Each change that is enough alone, or else the mildest ones that are enough together."""
+    options = list(_options(config, plan))
+    lines: dict[str, str] = {}
+    for changes, cost in options:
+        # One line a setting: the first value that fits is the mildest.
+        if min(changes) not in lines and (other := attempt(changes)).fits:
+            lines[min(changes)] = f"{_assignments(changes)} needs {format_bytes(other.peak_bytes)}; {cost}."
+    advice = list(lines.values())
+    together: dict[str, Any] = {}
+    for changes, _ in options:
+        together |= changes
+        if not advice and (other := attempt(together)).fits:
+            advice.append(f"{_assignments(together)} together need {format_bytes(other.peak_bytes)}.")
+    weights = format_bytes(plan.parts["weights"])
+    return [*advice, f"Take a smaller model: this one's weights alone are {weights}."]
 
 
 def _options(config: Config, plan: Plan) -> Iterator[tuple[dict[str, Any], str]]:

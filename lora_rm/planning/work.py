@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lora_rm.batching.schedule import count_steps, plan_epoch
+from lora_rm.batching.schedule import count_steps, order_options, plan_epoch
 from lora_rm.batching.tree import shared_tokens
 from lora_rm.config.schema import Config
 from lora_rm.data.store import Store
@@ -35,9 +35,9 @@ class Work:
 def estimate_work(config: Config, plan: Plan, store: Store) -> Work:
     """Count the tokens in a sample of the first epoch's steps, and scale them to the run."""
     train, footprint = config.train, plan.footprint
-    size, group = train.batch_size, train.group_size
-    epoch = plan_epoch(store, batch_size=size, group_size=group, seed=train.seed, epoch=0)
-    steps = train.max_steps or count_steps(store, batch_size=size, group_size=group, epochs=train.epochs)
+    order = order_options(config)
+    epoch = plan_epoch(store, epoch=0, **order)
+    steps = train.max_steps or count_steps(store, epochs=train.epochs, **order)
     sample = epoch[: min(steps, _SAMPLED_STEPS)]
     tokens = attended = 0.0
     for indices in sample:
@@ -51,15 +51,20 @@ def estimate_work(config: Config, plan: Plan, store: Store) -> Work:
         # A token sees half of its sequence on average. Sharing removes early tokens, so this is a floor.
         attended += computed * float((lengths**2).sum() / lengths.sum()) / 2
     whole, rest = divmod(steps, len(epoch))
-    scale = (whole * len(store) + rest * size) / sum(len(indices) for indices in sample)
+    sizes = [len(indices) for indices in epoch]
+    scale = (whole * sum(sizes) + sum(sizes[:rest])) / sum(sizes[: len(sample)])
 
     block = 2 * footprint.active_block_parameters * tokens
     attention = 4 * footprint.query_width * attended
-    # Frozen weights need no gradient, so a backward pass costs one forward pass, and two in attention. Only
-    # the scored tokens go through the whole of the last block, which is therefore left out.
-    forward, backward = footprint.block_count - 1, max(footprint.trained_blocks - 1, 0)
+    # Frozen weights need no gradient, so a backward pass costs one forward pass, and two in attention. A
+    # last block whose MLP sees only the scored tokens is left out.
+    forward = footprint.block_count - footprint.narrows_last_block
+    backward = max(footprint.trained_blocks - footprint.narrows_last_block, 0)
     adapters = 6 * footprint.trained_parameters * tokens * backward / max(footprint.trained_blocks, 1)
     flops = forward * (block + attention) + backward * (block + 2 * attention) + adapters
+    if not footprint.trained_blocks and whole:
+        # The frozen features are computed once, however many epochs use them.
+        flops *= len(epoch) / steps
     return Work(
         steps, round(tokens * scale), flops * scale, plan.checkpoint_blocks * (block + attention) * scale
     )

@@ -17,25 +17,29 @@ from lora_rm import __version__
 from lora_rm.batching.collators import Collator, PaddedCollator, TreeCollator
 from lora_rm.config.model import Quantization
 from lora_rm.config.schema import Config
+from lora_rm.config.section import format_bytes
 from lora_rm.data.tokenizer import load_encoder
+from lora_rm.errors import InputError
 from lora_rm.model.adapters import lora_config
 from lora_rm.model.attention import SPAN
 from lora_rm.model.backbone import load_backbone
-from lora_rm.model.build import assemble
+from lora_rm.model.build import BATCH_TOLERANCE, assemble
 from lora_rm.model.device import dtype_name, free_memory, pick_device, pick_dtype
 from lora_rm.model.quantization import dequantize, quantize
 from lora_rm.model.reward_model import RewardModel
-from lora_rm.planning.check import compare_with_plan, random_sequences
-from lora_rm.planning.plan import TOLERANCE, format_bytes
+from lora_rm.planning.check import compare_with_plan, plan_for_pair, random_sequences
+from lora_rm.planning.plan import with_margin
 from lora_rm.planning.shapes import write_shape
 from lora_rm.records import Encoded
 
-# Relative distances. A wrong mask or a lost term gives about 1.
-_PARITY = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 # A little above what rounding normal weights to each format costs.
 _ROUNDING: dict[Quantization, float] = {"nf4": 0.11, "fp4": 0.14, "int8": 0.015}
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "trl")
 _FLOAT16_LOSS_SCALE = 256.0
+# With checkpoints a short pair's activations vanish beside the weights, and a long pair's still fit.
+_CHECKPOINTED_LENGTH = 512
+# Of the whole: small tensors that the estimate leaves out, and the allocator's rounding.
+_MEMORY_SLACK = 0.02
 
 Outcome = tuple[bool | None, str]
 
@@ -71,6 +75,15 @@ def run_checks(config: Config) -> Iterator[Check]:
     for kind in _ROUNDING:
         yield _attempt(f"{kind} kernels", partial(_round_trip, kind, device, dtype))
     yield _attempt("8-bit optimizer", partial(_optimizer, device))
+    try:
+        yield from _check_backbone(config, device)
+    except InputError:
+        raise
+    except Exception as error:
+        yield _failure("loading", error)
+
+
+def _check_backbone(config: Config, device: torch.device) -> Iterator[Check]:
     if config.model.name:
         # Short, since the plain path keeps every activation of what may be a large model.
         yield from _check_model(config, 48)
@@ -85,7 +98,11 @@ def _attempt(name: str, check: Callable[[], Outcome]) -> Check:
     try:
         return Check(name, *check())
     except Exception as error:  # A broken install can raise anything, and the other checks still help.
-        return Check(name, False, f"{type(error).__name__}: {' '.join(str(error).split()):.300}")
+        return _failure(name, error)
+
+
+def _failure(name: str, error: Exception) -> Check:
+    return Check(name, False, f"{type(error).__name__}: {' '.join(str(error).split()):.300}")
 
 
 def _distance(value: Tensor, reference: Tensor) -> float:
@@ -133,7 +150,7 @@ def _check_model(config: Config, prompt: int) -> Iterator[Check]:
         around: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Outcome:
         found = _pass(model, sequences, collator, groups or [list(range(len(sequences)))], around)
-        (outputs, gradients), limit = map(_distance, found, reference), _PARITY[model.dtype]
+        (outputs, gradients), limit = map(_distance, found, reference), BATCH_TOLERANCE[model.dtype]
         detail = f"outputs off by {outputs:.1e}, gradients by {gradients:.1e}, limit {limit}"
         return outputs <= limit and gradients <= limit, detail
 
@@ -144,16 +161,19 @@ def _check_model(config: Config, prompt: int) -> Iterator[Check]:
 
     yield _attempt("fused layers", partial(compare, padded, alone))
     yield _attempt("padded batches", partial(compare, padded))
-    if obstacle := model.facts.tree_obstacle:
+    turned_off = "train.packing=padded" if config.train.packing == "padded" else None
+    if obstacle := model.facts.tree_obstacle or turned_off:
         yield Check("prefix tree", None, obstacle)
     else:
         yield _attempt("prefix tree", partial(compare, TreeCollator()))
     model.checkpoint_blocks(len(model.blocks))
     yield _attempt("checkpointing", compare)
     model.checkpoint_blocks(0)
-    for count in (0, len(model.blocks)):
-        name = "memory, checkpointed" if count else "memory"
-        yield _attempt(name, partial(_memory, model, min(2 * prompt, context), count))
+    for name, length, count in [
+        ("memory", 2 * prompt, 0),
+        ("memory, checkpointed", max(2 * prompt, _CHECKPOINTED_LENGTH), len(model.blocks)),
+    ]:
+        yield _attempt(name, partial(_memory, model, min(length, context), count))
     if model.device.type != "cuda" or model.facts.is_encoder:
         yield from (Check(name, None, "for decoders on CUDA") for name in ("host embeddings", "offloading"))
         return
@@ -217,5 +237,6 @@ def _pass(
 def _memory(model: RewardModel, length: int, checkpoint_blocks: int) -> Outcome:
     planned, real = compare_with_plan(model, length, checkpoint_blocks)
     detail = f"planned {format_bytes(planned)}, real {format_bytes(real)} ({planned / real - 1:+.0%})"
+    limit = with_margin(plan_for_pair(model, length, checkpoint_blocks).parts) + _MEMORY_SLACK * planned
     # Too high an estimate costs only speed.
-    return planned >= real * (1 - TOLERANCE), detail
+    return real <= limit, f"{detail}, limit {format_bytes(limit)}"

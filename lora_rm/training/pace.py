@@ -3,9 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from lora_rm.batching.schedule import Step, count_steps, iterate_steps
+from lora_rm.batching.schedule import Step, count_steps, iterate_steps, order_options
 from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData
 from lora_rm.training.microbatches import sequence_ids
@@ -21,12 +20,7 @@ _SECONDS_TO_FINISH = 30
 class Pace:
     def __init__(self, config: Config, data: PreparedData) -> None:
         self._settings, self._store = config.train, data.train
-        self._order: dict[str, Any] = {
-            "batch_size": config.train.batch_size,
-            "group_size": config.train.group_size,
-            "seed": config.train.seed,
-            "whole_records": config.loss.kind == "plackett_luce",
-        }
+        self._order = order_options(config)
         self.total_steps = config.train.max_steps or max(
             count_steps(data.train, epochs=config.train.epochs, **self._order), 1
         )

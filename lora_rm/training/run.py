@@ -21,7 +21,7 @@ from lora_rm.data.store import PreparedData, prepare_data
 from lora_rm.data.tokenizer import load_encoder
 from lora_rm.errors import ConfigError, DataError, ModelError
 from lora_rm.model.build import build_model
-from lora_rm.model.device import pick_device
+from lora_rm.model.device import device_kind, pick_device
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.planning.plan import make_plan
 from lora_rm.training.events import Callback
@@ -163,9 +163,11 @@ def _set_up(
         check_data(state, data, folder)
     elif resume:
         check_finished(config, data, folder)
-    settings = flat_settings(config)
-    if checkpoint is None or any(state.settings.get(key) != settings[key] for key in MEMORY_SETTINGS):
+    settings, kind = flat_settings(config), device_kind(world.device)
+    is_changed = any(state.settings.get(key) != settings[key] for key in MEMORY_SETTINGS)
+    if checkpoint is None or is_changed or state.planned_for not in (None, kind):
         _plan_memory(config, data, state)
+    state.planned_for = kind
     state.settings, state.data_fingerprint, state.data_counts = settings, data.fingerprint, data_counts(data)
 
     model = _build(config, encoder, state)

@@ -32,6 +32,8 @@ class RunState(BaseModel):
     base_fingerprint: str | None = None
     head_origin: str | None = None
 
+    planned_for: str | None = None
+    """The kind of device that the next three suit."""
     token_budget: int = 0
     checkpoint_blocks: int = 0
     host_embeddings: bool = False

@@ -136,7 +136,7 @@ class Stepper:
     def _use_less_memory(self, step: Step, batches: list[MicroBatch]) -> None:
         largest = max((piece.tokens for batch in batches for piece in batch.pieces), default=0)
         longest = int(self.store.lengths[sequence_ids(self.store.comparisons[step.indices])].max(initial=0))
-        blocks = len(self.model.blocks)
+        blocks = self.model.trained_blocks
         if min(largest, self.token_budget) > longest:
             self.token_budget = max(int(min(largest, self.token_budget) * _BUDGET_KEPT), longest)
         elif self.checkpoint_blocks < blocks:

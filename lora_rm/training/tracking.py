@@ -63,8 +63,11 @@ def open_metrics(
 
 
 def _start_tracker(name: str, folder: Path, settings: dict[str, Any]) -> Any:
+    from accelerate import PartialState
     from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+    # The trackers write to accelerate's logger, which raises until this state exists.
+    PartialState()
     place = folder / TRACKERS
     place.mkdir(exist_ok=True)
     if name == "tensorboard":

@@ -40,7 +40,7 @@ def test_data_adds_steps_tokens_and_a_duration(cli, backbone, pairs_file):
     ("arguments", "words"),
     [
         ((), "--model"),
-        (("8gb", "12gb"), "one config file"),
+        (("8gb", "12gb"), "one file of settings"),
         (("8gb", "--memory", "lots"), "12GB"),
         (("8gb", "--memory", "8"), "model.memory"),
         (("8gb", "lora.rnak=8"), "lora.rank"),

@@ -1,12 +1,20 @@
-import pytest
+import json
 
+import numpy as np
+import pytest
+import torch
+
+from lora_rm.batching.collators import TreeCollator
+from lora_rm.checkpoints.manifest import manifest_for
 from lora_rm.config.loading import load_config, parse_assignments
 from lora_rm.data.store import prepare_data
 from lora_rm.data.tokenizer import load_encoder
-from lora_rm.errors import ConfigError
+from lora_rm.errors import ConfigError, ModelError
 from lora_rm.planning.measure import held_bytes
 from lora_rm.planning.plan import GIB, make_plan, scoring_budget
 from lora_rm.planning.shapes import write_shape
+from lora_rm.scoring import Scorer
+from lora_rm.training.microbatches import split_step
 from tests.tiny import make_model
 
 
@@ -89,13 +97,61 @@ def test_the_data_decides_the_length(tmp_path):
     assert 1200 < result.token_budget < 1220
 
 
-def test_a_memory_limit_lowers_the_scoring_budget(backbone):
+def test_a_memory_limit_lowers_the_scoring_budget(backbone, caplog):
     model = make_model(backbone)
     tight, loose = (scoring_budget(model, held_bytes(model) + extra) for extra in (2**20, 2**30))
     assert 64 < tight < loose == scoring_budget(model)
+    assert "no room" not in caplog.text
     assert scoring_budget(model, 1) == 64
+    assert "no room" in caplog.text
 
 
 def test_an_unknown_shape_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="8b"):
         write_shape("9b", tmp_path)
+
+
+def test_a_combination_stops_at_the_mildest_changes_that_are_enough(plan):
+    settings = {"model.quantization": "none", "lora.rank": 256, "data.max_length": 256}
+    combination, _smaller_model = plan(2, settings).advice
+    assert "model.quantization=nf4 lora.rank=8 together" in combination
+
+
+def test_embeddings_that_train_stay_on_the_card(plan):
+    result = plan(8, {"model.host_embeddings": True, "model.new_tokens": ["<tool>"]})
+    assert (result.host_embeddings, result.parts["embeddings"]) == (False, 128256 * 2048 * 2)
+
+
+def test_a_card_is_planned_for_in_the_type_that_training_would_use(plan, monkeypatch):
+    monkeypatch.setenv("LORA_RM_DTYPE", "fp32")
+    assert plan(8, {"model.device": "cuda:0"}).footprint.dtype == torch.float32
+    assert plan(8, {"model.dtype": "fp16"}).footprint.dtype == torch.float16
+
+
+def test_a_checkpoint_that_training_would_refuse_is_not_planned(tmp_path):
+    path = write_shape("tiny", tmp_path, weights=False) / "config.json"
+    stored = json.loads(path.read_bytes()) | {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    path.write_text(json.dumps(stored), encoding="utf-8")
+    with pytest.raises(ModelError, match="quantized with gptq"):
+        make_plan(load_config(None, {"model.name": tmp_path}))
+
+
+def test_a_ranking_stays_in_one_pass_where_memory_allows(tmp_path):
+    rows = [{"prompt": "p" * 300, "responses": [c * 200 for c in "abcdefgh"], "scores": [*range(8)]}]
+    settings = {"data.train": rows, "data.eval_fraction": 0}
+    config = load_config(None, settings, {"model.name": write_shape("tiny", tmp_path, weights=False)})
+    store = prepare_data(config.data, load_encoder(config.model), 0).train
+    budget = make_plan(config, store=store).token_budget
+    (batch,) = split_step(store, np.arange(len(store)), budget, TreeCollator())
+    assert len(batch.pieces) == 1
+    assert budget < 2000
+
+
+@pytest.mark.parametrize(("token_budget", "passes"), [(None, 1), (2048, 4)])
+def test_responses_share_a_prompt_longer_than_the_usual_pass(tmp_path, token_budget, passes):
+    model = make_model(write_shape("tiny", tmp_path))
+    scorer = Scorer([(model, manifest_for(model))], token_budget=token_budget)
+    calls = []
+    model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    scorer.score("p" * 2100, [*"abcd"])
+    assert len(calls) == passes

@@ -5,11 +5,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from lora_rm.batching.schedule import iterate_steps
 from lora_rm.config.loading import load_config
 from lora_rm.data.store import prepare_data
+from lora_rm.data.tokenizer import load_encoder
 from lora_rm.model.build import build_model
 from lora_rm.planning.plan import make_plan
 from lora_rm.planning.work import estimate_work
 from lora_rm.training.step import Stepper
 from tests.tiny import PAIRS, make_backbone
+from tests.training.helpers import run, write_rows
 
 # The counter knows neither this nor the CPU's attention, which is small at these lengths.
 IN_PLACE = {torch.ops.aten.addmm_: lambda _sum, left, right, **_: 2 * left[0] * left[1] * right[1]}
@@ -34,3 +36,23 @@ def test_tokens_and_arithmetic_match_what_training_does(tmp_path, freeze):
 
     longer = load_config(None, dict(config), {"train.epochs": 3})
     assert estimate_work(longer, plan, store).tokens == 3 * work.tokens
+
+
+@pytest.mark.parametrize("loss", ["bradley_terry", "plackett_luce"])
+@pytest.mark.parametrize("weight", [0.5, 2])
+def test_the_count_follows_weights_and_whole_rankings(backbone, tmp_path, weight, loss):
+    rows = [{"prompt": f"q{n}", "responses": [*"abcd"], "scores": [4, 3, 2, 1]} for n in range(6)]
+    source = {"path": write_rows(tmp_path / "rankings.jsonl", rows), "weight": weight}
+    settings = {"data.eval_fraction": 0, "train.max_steps": None, "loss.kind": loss}
+    trained = run(backbone, source, tmp_path / "run", settings)
+    config = load_config(trained.folder / "config.yaml")
+    store = prepare_data(config.data, load_encoder(config.model), 0).train
+    work = estimate_work(config, make_plan(config, store=store), store)
+    assert (work.steps, work.tokens) == (trained.summary["steps"], trained.summary["tokens_computed"])
+
+
+def test_a_frozen_backbone_is_paid_for_once(backbone):
+    config = load_config(None, {"model.name": backbone, "data.train": PAIRS, "freeze.policy": "backbone"})
+    store = prepare_data(config.data, load_encoder(config.model), 0).train
+    plan, longer = make_plan(config, store=store), load_config(None, dict(config), {"train.epochs": 5})
+    assert estimate_work(longer, plan, store).flops == pytest.approx(estimate_work(config, plan, store).flops)

@@ -3,13 +3,14 @@ import pytest
 from lora_rm.config.loading import load_config
 from lora_rm.model.attention import TreeLayout
 from lora_rm.model.fused import Projection
+from lora_rm.planning import check
 from lora_rm.training.doctor import run_checks
+from tests.tiny import make_backbone
 
 
 def outcomes(backbone, settings=None):
     return {
-        check.name: check.passed
-        for check in run_checks(load_config(None, {"model.name": backbone}, settings))
+        each.name: each.passed for each in run_checks(load_config(None, {"model.name": backbone}, settings))
     }
 
 
@@ -34,6 +35,8 @@ def test_a_wrong_tree_mask_is_caught(monkeypatch, cli, backbone):
     assert result.code == 1
     assert "FAILED   prefix tree" in result.out
     assert "ok       padded batches" in result.out
+    assert "Set train.packing=padded." in result.err
+    assert cli("doctor", "--model", backbone, "train.packing=padded").code == 0
 
 
 def test_a_wrong_adapter_gradient_is_caught(monkeypatch, backbone):
@@ -45,3 +48,18 @@ def test_a_wrong_adapter_gradient_is_caught(monkeypatch, backbone):
 
     monkeypatch.setattr(Projection, "backward", halved)
     assert outcomes(backbone)["fused layers"] is False
+
+
+def test_activations_beyond_the_plans_margin_are_caught_beside_large_weights(monkeypatch, tmp_path):
+    backbone = make_backbone(tmp_path, vocab_size=100_000)
+    assert outcomes(backbone)["memory"] is True
+    growth = check.peak_growth
+    monkeypatch.setattr(check, "peak_growth", lambda *arguments: 2 * growth(*arguments))
+    assert outcomes(backbone)["memory"] is False
+
+
+def test_a_backbone_that_cannot_be_loaded_is_a_failed_check(monkeypatch, cli, backbone):
+    monkeypatch.setattr("lora_rm.training.doctor.load_backbone", lambda _: 1 / 0)
+    result = cli("doctor", "--model", backbone)
+    assert result.code == 1
+    assert "FAILED   loading" in result.out

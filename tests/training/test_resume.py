@@ -88,14 +88,16 @@ def test_a_run_below_its_data_folder_does_not_read_its_own_files(backbone, tmp_p
     assert train(output=tmp_path / "runs/first", resume=True).summary["steps"] == 6
 
 
-def test_the_memory_plan_is_kept(backbone, tmp_path):
+@pytest.mark.parametrize(("device", "plan"), [("cpu", (45, 3)), ("cuda, 8 GiB", (1024, 0))])
+def test_the_memory_plan_is_kept_on_the_same_device_only(backbone, tmp_path, device, plan):
     crash(backbone, PAIRS, tmp_path)
     path = tmp_path / "checkpoints/step-000004/state.json"
     stored = state.RunState.model_validate_json(path.read_bytes())
-    stored.token_budget, stored.checkpoint_blocks = 45, 3
+    assert stored.planned_for == "cpu"
+    stored.planned_for, stored.token_budget, stored.checkpoint_blocks = device, 45, 3
     path.write_text(stored.model_dump_json(), encoding="utf-8")
     summary = run(backbone, PAIRS, tmp_path, SAVING, resume=True).summary
-    assert (summary["token_budget"], summary["checkpoint_blocks"]) == (45, 3)
+    assert (summary["token_budget"], summary["checkpoint_blocks"]) == plan
 
 
 def test_a_full_disk_a_damaged_checkpoint_or_none_all_lead_to_the_same_end(

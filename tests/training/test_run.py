@@ -268,6 +268,8 @@ def test_wandb_gets_them_through_accelerate_or_is_asked_for(backbone, tmp_path, 
     )
     monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **options: session))
     monkeypatch.setattr("accelerate.utils.is_wandb_available", lambda: True)
+    # As in a new process, whatever the tests before this one have set up.
+    monkeypatch.setattr("accelerate.PartialState._shared_state", {})
     summary = run(backbone, PAIRS, tmp_path, {"train.trackers": "wandb"}).summary
     assert (calls[-2]["eval/loss"], calls[-1]) == (summary["eval"]["loss"], "end")
 
