@@ -18,7 +18,7 @@ class LossSettings(Section):
     """Added to the margin of every comparison that is not a tie."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
     """The share of labels taken to be the wrong way round."""
-    centering: float = Field(0.01, ge=0)
+    centering: float = Field(0.001, ge=0)
     """The weight of (chosen + rejected)², which keeps rewards near zero."""
     length_penalty: float = Field(0.0, ge=0)
     """The weight of a penalty on giving the longer response the higher reward."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from lora_rm.checkpoints.runs import CONFIG, SUMMARY
 from lora_rm.config.loading import dump_config, load_config
+from lora_rm.config.parsing import parse_yaml
 from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData
 from lora_rm.errors import ConfigError, DataError
@@ -24,6 +25,8 @@ _FREE = (
     *("train.max_time", "train.eval_every", "train.early_stopping"),
     *("train.save_every", "train.log_every", "train.trackers"),
 )
+# A run that began under one of these resumes with the command that began it, which does not name the value.
+_FORMER_DEFAULTS = {"loss.centering": 0.01}
 _ADVICE = "To build on the run with other {}, start a new one with train.start_from={}."
 
 
@@ -36,6 +39,20 @@ def flat_settings(config: Config) -> dict[str, Any]:
         for key, value in values.items()
         if f"{section}.{key}" not in ("data.train", "data.eval")
     }
+
+
+def with_former_defaults(config: Config, folder: Path) -> Config:
+    """Keep the value that the run in `folder` took by default, where the default has changed since."""
+    if not (path := folder / CONFIG).is_file():
+        return config
+    # Not `load_config`, which refuses the file of a run that was given a function.
+    stored = parse_yaml(path.read_bytes(), str(path))
+    for key, value in _FORMER_DEFAULTS.items():
+        name, _, field = key.partition(".")
+        section, before = getattr(config, name), stored.get(name)
+        if field not in section.model_fields_set and isinstance(before, dict) and before.get(field) == value:
+            config = config.model_copy(update={name: section.model_copy(update={field: value})})
+    return config
 
 
 def check_settings(before: Mapping[str, Any], config: Config, folder: Path) -> None:

@@ -36,6 +36,7 @@ from lora_rm.training.resume import (
     check_settings,
     data_counts,
     flat_settings,
+    with_former_defaults,
 )
 from lora_rm.training.signals import catch_signals
 from lora_rm.training.state import Checkpoint, RunState, load_checkpoint
@@ -94,7 +95,10 @@ def train(
         check_inputs(folder, resolved)
         claim = claim_folder(folder, resume=resume, overwrite=overwrite)
         world.from_main(lambda: stack.enter_context(claim))
-        checkpoint = _find_checkpoint(resolved, folder) if resume else None
+        checkpoint = None
+        if resume:
+            resolved = with_former_defaults(resolved, folder)
+            checkpoint = _find_checkpoint(resolved, folder)
         trainer = _set_up(resolved, folder, world, checkpoint, callbacks, began, resume=resume)
         if world.is_main:
             state, names = trainer.state, resolved.train.trackers

@@ -63,6 +63,15 @@ def test_changes_that_matter_are_refused_by_name(backbone, tmp_path):
     assert (summary["steps"], summary["token_budget"]) == (6, 50)
 
 
+def test_a_run_begun_under_a_former_default_resumes_with_its_own_command(backbone, tmp_path):
+    former = SAVING | {"loss.centering": 0.01}
+    whole = run(backbone, PAIRS, tmp_path / "whole", former).folder
+    crash(backbone, PAIRS, tmp_path / "run", former)
+    with pytest.raises(ConfigError, match=r"loss\.centering was 0\.01"):
+        run(backbone, PAIRS, tmp_path / "run", SAVING | {"loss.centering": 0.001}, resume=True)
+    assert_identical(run(backbone, PAIRS, tmp_path / "run", SAVING, resume=True).folder, whole)
+
+
 def test_other_weights_under_the_same_name_are_refused(tmp_path):
     backbone = make_backbone(tmp_path / "base")
     crash(backbone, PAIRS, tmp_path / "run")
