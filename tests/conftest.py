@@ -2,6 +2,7 @@ import io
 import json
 import logging
 import os
+import signal
 import sys
 import tempfile
 from types import SimpleNamespace
@@ -31,6 +32,14 @@ def _cpu_by_default():
         patch.setenv("LORA_RM_DEVICE", "cpu")
         patch.delenv("LORA_RM_DTYPE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _signals_are_heard():
+    """`nohup` and a shell's `&` make a process and its children ignore signals that tests send."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

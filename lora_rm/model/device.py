@@ -42,8 +42,8 @@ def pick_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
     # torch.cuda.is_bf16_supported() also counts slow emulation.
-    # A card that is planned for but not here is taken to be a recent one.
-    is_recent = not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
+    # A card that is only planned for has no index, and is taken to be a recent one.
+    is_recent = device.index is None or torch.cuda.get_device_capability(device)[0] >= 8
     return torch.bfloat16 if is_recent else torch.float16
 
 

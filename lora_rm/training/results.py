@@ -150,7 +150,12 @@ def _doubts(trainer: Trainer, held_out: dict[str, Any] | None, correct: float, d
             continue
         where = f" on {name}" if len(sources) > 1 else ""
         low, high = figures["accuracy_interval"]
-        if low <= 0.5:
+        if low <= 0.5 and high - low > 0.3 and accuracy > 0.5 + figures["comparisons"] ** -0.5:
+            doubts.append(
+                f"Too few prompts are held out{where} to confirm the accuracy of {accuracy:.3f} "
+                f"(95% interval {low:.3f} to {high:.3f}). Give more with --eval-data or data.eval_fraction."
+            )
+        elif low <= 0.5:
             few = " Too few prompts are held out to tell." if high - low > 0.3 else f" {advice}"
             doubts.append(
                 f"The model may have learned nothing{where}: held-out accuracy {accuracy:.3f} "

@@ -23,6 +23,11 @@ def rewards(model):
     return model.rewards(model.collator(sequences_for(model))).detach()
 
 
+def test_loading_draws_no_bar_into_a_log(backbone, capsys):
+    make_model(backbone)
+    assert capsys.readouterr().err == ""
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom", "lfm2", "bert"])
 def test_left_and_right_padding_agree(architecture, backbone_of):
     model = make_model(backbone_of(architecture))

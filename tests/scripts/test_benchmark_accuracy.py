@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import lora_rm
 from tests.tiny import PAIRS
@@ -18,7 +19,10 @@ def test_trl_learns_until_the_deadline_and_our_side_matches_evaluate(backbone, t
     monkeypatch.setattr(script, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     data = write_rows(tmp_path / "pairs.jsonl", PAIRS)
     ours = run(backbone, data, tmp_path / "run")
-    script.main([str(ours.folder), "--test", str(data), "--seconds", "12", "--learning-rate", "3e-3"])
+    rates = []
+    with register_optimizer_step_pre_hook(lambda used, *_: rates.append(used.param_groups[0]["lr"])):
+        script.main([str(ours.folder), "--test", str(data), "--seconds", "12", "--learning-rate", "3e-3"])
+    assert rates == pytest.approx([3e-3 * (1 - step / 12) for step in range(12)])
     result = json.loads(capsys.readouterr().out)
 
     assert (result["trl"]["seconds"], result["trl"]["comparisons_trained"]) == (12, 96)

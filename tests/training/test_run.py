@@ -90,6 +90,14 @@ def test_early_stopping_keeps_the_best_and_says_that_nothing_was_learned(backbon
     assert any("does not beat the length baseline" in warning for warning in summary["warnings"])
 
 
+def test_a_good_result_on_few_prompts_is_not_called_nothing(backbone, tmp_path):
+    held_out = [pair | {"prompt": "Which colour?"} for pair in PAIRS]
+    summary = run(backbone, PAIRS, tmp_path, eval_data=held_out).summary
+    assert summary["eval"]["accuracy"] > 0.8
+    assert any(warning.startswith("Too few prompts") for warning in summary["warnings"])
+    assert not any("learned nothing" in warning for warning in summary["warnings"])
+
+
 def test_a_named_source_picks_the_result(backbone, tmp_path):
     sources = [{"rows": PAIRS, "alias": "same"}, {"rows": FLIPPED[:8], "alias": "opposite"}]
     for name, step in [("same", 6), ("opposite", 3)]:
