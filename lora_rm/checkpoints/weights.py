@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from bitsandbytes.functional import QuantState, dequantize_4bit
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -21,6 +20,7 @@ from transformers.core_model_loading import (
 from transformers.pytorch_utils import Conv1D
 
 from lora_rm.checkpoints.shards import ShardWriter, StoredTensor
+from lora_rm.model.quantization import dequantize_stored
 
 
 class Weights:
@@ -105,9 +105,7 @@ class Weights:
             parts = {
                 other: part.read() for other, part in self._stored.items() if other.startswith(f"{key}.")
             }
-            state = QuantState.from_dict(parts, device=torch.device("cpu"))
-            state.dtype = torch.float32
-            weight = dequantize_4bit(packed, state).reshape(state.shape)
+            weight = dequantize_stored(packed, parts)
         return weight.T if self.is_transposed(name) else weight
 
 

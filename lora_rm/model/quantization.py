@@ -10,6 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from lora_rm.config.model import ModelSettings, Quantization
 from lora_rm.errors import ModelError
+from lora_rm.model.cpu_dequantize import mend_cpu_dequantize
+
+mend_cpu_dequantize()
 
 
 def is_quantized(layer: nn.Module) -> bool:
@@ -77,6 +80,14 @@ def dequantize(layer: Any, dtype: torch.dtype) -> Tensor:
         plain = (weight.data * (scales[:, None] / 127)).to(dtype)
     else:
         plain = (weight.data.T if isinstance(layer, Conv1D) else weight.data).to(dtype)
+    return plain
+
+
+def dequantize_stored(packed: Tensor, parts: dict[str, Tensor]) -> Tensor:
+    """A 4-bit weight in fp32, from the tensors that a checkpoint holds for it."""
+    state = bnb.functional.QuantState.from_dict(parts, device=torch.device("cpu"))
+    state.dtype = torch.float32
+    plain: Tensor = bnb.functional.dequantize_4bit(packed, state).reshape(state.shape)
     return plain
 
 

@@ -6,6 +6,7 @@ import bitsandbytes as bnb
 import pytest
 import torch
 import transformers
+from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import load_file, save_file
 
 import lora_rm
@@ -14,7 +15,7 @@ from lora_rm.config.model import ModelSettings
 from lora_rm.errors import ConfigError, DataError, ModelError
 from lora_rm.model import attention, inference
 from lora_rm.model.device import pick_device, pick_dtype
-from lora_rm.model.quantization import dequantize, quantize
+from lora_rm.model.quantization import dequantize, dequantize_stored, quantize
 from tests.model.test_parity import sequences_for
 from tests.tiny import make_backbone, make_model
 
@@ -117,6 +118,18 @@ def test_dequantize_equals_bitsandbytes(quantization):
         expected = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     torch.testing.assert_close(dequantize(layer, torch.float32), expected)
     assert 0 < (expected - weight).norm() / weight.norm() < 0.15
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(32, 32), (16, 96), (3, 96), (7, 33), (8, 100), (4, 128)])
+def test_each_4_bit_weight_gets_the_scale_of_its_own_block(quantization, shape):
+    layer = quantize(torch.randn(shape, generator=torch.Generator().manual_seed(0)), quantization, False)
+    packed, state, count = layer.weight.data, layer.weight.quant_state, shape[0] * shape[1]
+    codes = torch.cat([packed >> 4, packed & 15], dim=1).flatten()[:count].long()
+    expected = (state.code[codes] * state.absmax.repeat_interleave(state.blocksize)[:count]).view(shape)
+    torch.testing.assert_close(dequantize(layer, torch.float32), expected)
+    torch.testing.assert_close(dequantize_module_weight(layer), expected)
+    torch.testing.assert_close(dequantize_stored(packed, state.as_dict(packed=True)), expected)
 
 
 def test_codes_do_not_depend_on_the_compute_type(backbone):
