@@ -16,6 +16,8 @@ from lora_rm.metrics import Floats, accuracy
 _FOLDS = 5
 _STRENGTHS = np.logspace(2, -4, 13)
 _WORSE_IN_A_ROW = 2
+# L-BFGS needs a smooth function, so the length penalty's corner is rounded over this width.
+_CORNER = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class HeadFit:
 
 
 def fit_head(features: Floats, targets: Targets, groups: NDArray[Any], settings: LossSettings) -> HeadFit:
-    """Minimise the weighted mean of Bradley-Terry and centring losses, plus strength / 2 * |w|².
+    """Minimise the weighted mean of Bradley-Terry and the two penalties, plus strength / 2 * |w|².
 
     `features` is (sequences, H), and w is measured in units that give each feature's gaps a spread of 1.
     `groups` labels the comparisons, with at least two labels; a group is never split between folds.
     Centring is part of the fit, or the first steps would spend themselves on undoing the head's offset.
     """
     probability, margin = (values.double().numpy()[:, None] for values in targets.adjusted(settings))
-    weight = targets.weight.double().numpy()
+    weight, length_gap = targets.weight.double().numpy(), targets.length_gap.double().numpy()[:, None]
     weight = weight / weight.sum()
     rows, shape = np.arange(len(weight)), (len(weight), len(features))
     chosen, rejected = (
@@ -68,7 +70,12 @@ def fit_head(features: Floats, targets: Targets, groups: NDArray[Any], settings:
         rewards = rotated @ heads
         gaps, sums = difference @ rewards - margin, total @ rewards
         losses = np.logaddexp(0, gaps) - probability * gaps + settings.centering * sums**2
-        slopes = difference.T @ (shares * (expit(gaps) - probability))
+        gap_slopes = expit(gaps) - probability
+        if settings.length_penalty:
+            favour = (gaps + margin) * length_gap / _CORNER
+            losses += settings.length_penalty * _CORNER * np.logaddexp(0, favour)
+            gap_slopes += settings.length_penalty * length_gap * expit(favour)
+        slopes = difference.T @ (shares * gap_slopes)
         slopes += total.T @ (shares * 2 * settings.centering * sums)
         value = (shares * losses).sum() + strength / 2 * (heads**2).sum()
         return float(value), ((rotated.T @ slopes + strength * heads) * stretch).reshape(-1)

@@ -61,13 +61,15 @@ def open_run(trainer: Trainer) -> None:
     warms = _wants_warm_start(trainer, head_is_new)
     if warms:
         _read_held_out(trainer)
-    trainer.evaluate("initial", competes=not head_is_new)
+    # Weights that the user's own loss has never touched are not the model that was asked for.
+    may_win = not callable(trainer.config.loss.kind)
+    trainer.evaluate("initial", competes=may_win and not head_is_new)
     if warms:
         started = time.perf_counter()
         _fit_head(trainer)
         trainer.state.warm_start_seconds += trainer.since(started)
         if trainer.state.warm_start:
-            trainer.evaluate("warm_start")
+            trainer.evaluate("warm_start", competes=may_win)
     if not _trains_only_the_head(trainer):
         trainer.eval_features = None
 

@@ -47,7 +47,8 @@ def rate_factor(settings: TrainSettings, step: int, total_steps: int, before: fl
     Both are shares of the whole run. Neither the first step nor the last is wasted on a rate of zero.
     """
     if settings.warmup >= 1:
-        rising, warm = step / settings.warmup, settings.warmup / total_steps
+        # Under a deadline the schedule runs ahead of the steps, and the warm-up must keep up with it.
+        rising, warm = max(step, after * total_steps) / settings.warmup, settings.warmup / total_steps
     else:
         rising, warm = after / settings.warmup if settings.warmup else 1.0, settings.warmup
     decayed = (before - warm) / (1 - warm) if before > warm else 0.0

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_rm import metrics
 from lora_rm.config.train import TrainSettings
 from lora_rm.data.store import Store
 from lora_rm.errors import ConfigError, suggest
+from lora_rm.losses import Targets, length_penalty
 from lora_rm.training.forward import Features, Forward, ids_by_prompt
 
 
@@ -49,8 +51,20 @@ def gaps_of(store: Store, rewards: Tensor) -> metrics.Floats:
     return gaps
 
 
-def measure(store: Store, rewards: Tensor, *, intervals: bool = False) -> dict[str, Any]:
-    """Figures for all the comparisons together and, under `sources`, for each source."""
+def _mean_length_penalty(store: Store, comparisons: NDArray[Any], rewards: Tensor) -> float:
+    targets = Targets.of(comparisons, np.arange(len(rewards)), store.response_lengths)
+    return float(
+        length_penalty(rewards[targets.chosen], rewards[targets.rejected], targets.length_gap).mean()
+    )
+
+
+def measure(
+    store: Store, rewards: Tensor, *, intervals: bool = False, penalty: float = 0.0
+) -> dict[str, Any]:
+    """Figures for all the comparisons together and, under `sources`, for each source.
+
+    `penalty` is the weight of the length penalty, which is given apart from the plain `loss`.
+    """
     gaps = gaps_of(store, rewards)
 
     def figures(rows: Any) -> dict[str, Any]:
@@ -62,6 +76,8 @@ def measure(store: Store, rewards: Tensor, *, intervals: bool = False) -> dict[s
             "length_baseline": metrics.length_baseline(*chars, own["probability"]),
             "comparisons": len(own),
         }
+        if penalty:
+            result["length_penalty"] = penalty * _mean_length_penalty(store, own, rewards)
         if intervals:
             result["accuracy_interval"] = metrics.accuracy_interval(
                 gaps[rows], own["probability"], own["prompt"]
@@ -86,7 +102,8 @@ def is_better(new: dict[str, Any], best: dict[str, Any] | None, settings: TrainS
 def _badness(evaluation: dict[str, Any], settings: TrainSettings) -> tuple[float, float]:
     sources = evaluation["sources"]
     chosen = [sources[settings.best_source]] if settings.best_source else list(sources.values())
-    loss = math.fsum(figures["loss"] for figures in chosen) / len(chosen)
+    # By the plain loss alone, the weights that the length penalty has moved least would win.
+    loss = math.fsum(figures["loss"] + figures.get("length_penalty", 0) for figures in chosen) / len(chosen)
     accuracies = [figures["accuracy"] for figures in chosen if figures["accuracy"] is not None]
     if settings.best_by == "accuracy" and accuracies:
         return -math.fsum(accuracies) / len(accuracies), loss

@@ -53,3 +53,24 @@ def test_folds_by_group_see_through_repeated_noise():
 def test_features_that_never_differ_give_a_head_of_zeros():
     fit = fit_head(np.ones((4, 3)), targets([(0, 1), (2, 3)]), np.arange(2), LossSettings())
     np.testing.assert_allclose(fit.weight, 0, atol=1e-9)
+
+
+def test_the_length_penalty_is_part_of_the_fit():
+    features, pairs = labelled()
+    # The first feature, which the labels favour, is the response's length.
+    given = targets(pairs, np.round(100 * np.exp(features[:, 0] - 5)).tolist(), margin=0.2)
+    settings = LossSettings(length_penalty=2)
+    fit = fit_head(features, given, np.arange(300), settings)
+    plain = fit_head(features, given, np.arange(300), LossSettings())
+    assert fit.weight[0] < plain.weight[0] / 3
+
+    values = torch.from_numpy(features)
+    spread = (values[given.chosen] - values[given.rejected]).square().mean(0).sqrt()
+
+    def objective(weight):
+        ridge = fit.regularization / 2 * (weight * spread).square().sum()
+        return total_loss(values @ weight, given, settings) / 300 + ridge
+
+    found = torch.from_numpy(fit.weight)
+    nudges = 0.02 * torch.cat([torch.eye(12), -torch.eye(12)]) / spread
+    assert min(objective(found + nudge) for nudge in nudges) > objective(found) - 1e-4

@@ -20,6 +20,12 @@ def test_the_schedules():
     assert factors(1) == [1]
 
 
+def test_a_deadline_compresses_a_warm_up_that_is_given_in_steps():
+    given = TrainSettings(warmup=500)
+    hurried = [rate_factor(given, n, 10_000, (n - 1) / 200, n / 200) for n in range(1, 201)]
+    assert hurried == pytest.approx(factors(200, warmup=10))
+
+
 def test_the_head_has_its_own_rate_and_only_adapters_decay(backbone):
     model = make_model(backbone, **{"freeze.train_norms": True})
     optimizer = build_optimizer(model, TrainSettings(learning_rate=1, head_learning_rate=5, weight_decay=0.1))
