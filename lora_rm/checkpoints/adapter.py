@@ -1,6 +1,7 @@
 """Adapter folders, in peft's format, written from and read into a RewardModel."""
 
 import copy
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from lora_rm.checkpoints.manifest import (
     manifest_for,
     measure_probes,
     read_manifest,
+    warn_if_unfinished,
     write_manifest,
 )
 from lora_rm.errors import ModelError
 from lora_rm.files import read_json
 from lora_rm.model.origin import BaseInfo, stored_tensors
 from lora_rm.model.reward_model import RewardModel
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
@@ -123,6 +127,32 @@ def fill_parameters(model: RewardModel, tensors: dict[str, Tensor], folder: Path
 _MISMATCH = "The backbone, the rank, the targets and the freezing must be those that it was trained with."
 
 
+def _check_same_model(model: RewardModel, manifest: Manifest, folder: Path) -> None:
+    """Refuse what would give the weights another meaning, and name what training can adapt to."""
+    settings = model.config.model
+    if settings.check_base:
+        check_base(model.source, manifest.base, folder)
+    for key in ("quantization", "pooling"):
+        if getattr(manifest, key) != getattr(settings, key):
+            raise ModelError(f"{folder} was trained otherwise. Set model.{key}={getattr(manifest, key)}.")
+    if (tokens := manifest.encoding.new_tokens) != settings.new_tokens:
+        raise ModelError(f"{folder} was trained with other added tokens. Set model.new_tokens to {tokens}.")
+    if manifest.encoding != model.encoder.settings:
+        logger.warning(
+            "%s was trained with another chat template or vocabulary, so it starts from other rewards. "
+            "To keep its template, set model.chat_template=%s.",
+            *(folder, folder),
+        )
+    if (
+        settings.quantization in ("nf4", "fp4")
+        and manifest.double_quantization != settings.double_quantization
+    ):
+        logger.warning(
+            "%s was trained with model.double_quantization=%s, so it starts from slightly other rewards.",
+            *(folder, str(manifest.double_quantization).lower()),
+        )
+
+
 def load_adapter_weights(model: RewardModel, folder: str | Path) -> None:
     """Continue from an earlier adapter of the same layout."""
     folder = locate(folder).folder
@@ -136,11 +166,8 @@ def load_adapter_weights(model: RewardModel, folder: str | Path) -> None:
         )
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
-        if model.config.model.check_base:
-            check_base(model.source, manifest.base, folder)
-        for key in ("quantization", "pooling"):
-            if getattr(manifest, key) != getattr(model.config.model, key):
-                raise ModelError(f"{folder} was trained otherwise. Set model.{key}={getattr(manifest, key)}.")
+        _check_same_model(model, manifest, folder)
+        warn_if_unfinished(manifest, folder)
         model.head_origin = manifest.head_origin or model.head_origin
     fill_parameters(model, read_adapter_tensors(folder), folder)
     model.has_stored_head = True

@@ -13,7 +13,14 @@ from lora_rm.checkpoints.adapter import (
     read_peft_config,
 )
 from lora_rm.checkpoints.locate import Location, locate
-from lora_rm.checkpoints.manifest import MANIFEST, Manifest, check_probes, manifest_for, read_manifest
+from lora_rm.checkpoints.manifest import (
+    MANIFEST,
+    Manifest,
+    check_probes,
+    manifest_for,
+    read_manifest,
+    warn_if_unfinished,
+)
 from lora_rm.config.loading import load_config
 from lora_rm.config.model import ModelSettings
 from lora_rm.config.schema import Config
@@ -114,6 +121,7 @@ def base_settings(folder: Path, manifest: Manifest | None, given: ModelSettings)
                 "%s does not say how its base was quantized: set model.quantization if it was.", folder
             )
     else:
+        warn_if_unfinished(manifest, folder)
         stored = {"name": manifest.base.name, "revision": manifest.base.revision}
         stored |= {"quantization": manifest.quantization, "double_quantization": manifest.double_quantization}
     if given.name not in (None, stored["name"]):

@@ -118,6 +118,13 @@ def read_manifest(folder: Path) -> Manifest:
         raise ModelError(f"{path} is damaged at {key}: {first['msg']}. Restore it from a copy.") from None
 
 
+def warn_if_unfinished(manifest: Manifest, folder: Path) -> None:
+    if manifest.info.get("unfinished"):
+        logger.warning(
+            "%s is from step %s of a run that had not finished.", folder, manifest.info.get("step")
+        )
+
+
 def measure_probes(model: RewardModel) -> Probes:
     sequences = model.encoder.encode(PROBES)
     if (head := model.linear_head) is None:

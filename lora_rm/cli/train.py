@@ -59,6 +59,8 @@ def _describe(summary: dict[str, Any]) -> list[str]:
         f"{summary['comparisons_per_second']:,.2f} comparisons/s, "
         f"peak memory {format_bytes(summary['peak_memory_bytes'])}."
     ]
+    if summary["ended_by"] == "max_time":
+        lines.append(f"train.max_time shortened the run to {summary['epochs']:.2f} epochs.")
     if held_out := summary["eval"]:
         lines.append(f"Held out, at step {summary['best_step']:,}: {_figures(held_out)}")
         if len(held_out["sources"]) > 1:

@@ -36,6 +36,7 @@ from lora_rm.training.state import delete_checkpoints, tidy_checkpoints
 _LOCK = ".lock"
 _FILES = (SUMMARY, REPORT, METRICS, HOLDOUT, PROMPTS)
 _FOLDERS = (ADAPTER, TRACKERS)
+_RESULT = (ADAPTER, SUMMARY, REPORT)
 _READ_AS_LABELS = ("probability", "margin", "weight", "tools", "chat_template_kwargs")
 
 
@@ -103,14 +104,21 @@ def check_inputs(folder: Path, config: Config) -> None:
             raise ConfigError(f"A run in {folder} would replace {name}, which it reads. Give a new --output.")
 
 
-def begin_run(folder: Path, config: Config, data: PreparedData, prompts: NDArray[np.int64]) -> None:
-    """Replace what an earlier run left. Other files in the folder stay."""
+def begin_run(
+    folder: Path, config: Config, data: PreparedData, prompts: NDArray[np.int64], *, keep_result: bool = False
+) -> None:
+    """Replace what an earlier run left. Other files in the folder stay.
+
+    With `keep_result`, for the same run starting over, its model stays until there is a new one.
+    """
+    kept = (METRICS, *(_RESULT if keep_result and (folder / ADAPTER).exists() else ()))
     delete_checkpoints(folder / CHECKPOINTS)
     for name in _FILES:
-        if name != METRICS:
+        if name not in kept:
             (folder / name).unlink(missing_ok=True)
     for name in _FOLDERS:
-        shutil.rmtree(folder / name, ignore_errors=True)
+        if name not in kept:
+            shutil.rmtree(folder / name, ignore_errors=True)
     (folder / METRICS).write_bytes(b"")
     save_config(config, folder / CONFIG)
     write_trained_prompts(folder, prompts)

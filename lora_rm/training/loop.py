@@ -11,7 +11,8 @@ from lora_rm.errors import TrainingError
 from lora_rm.model.device import dtype_name
 from lora_rm.training.opening import keep_frozen_features, open_run
 from lora_rm.training.optimizer import rate_factor, update_average
-from lora_rm.training.results import write_adapter
+from lora_rm.training.results import write_adapter_so_far
+from lora_rm.training.resume import how_to_train_again
 from lora_rm.training.signals import StopSignalled
 from lora_rm.training.trainer import Trainer
 
@@ -32,12 +33,17 @@ def run_loop(trainer: Trainer, *, is_new: bool) -> None:
             open_run(trainer)
             is_open = True
             if trainer.state.warm_start:
-                trainer.save()
+                _save(trainer)
         _take_steps(trainer)
     except StopSignalled:
         if is_open:
-            trainer.save()
+            _save(trainer)
         raise _stopped(trainer, is_open) from None
+
+
+def _save(trainer: Trainer) -> None:
+    trainer.save()
+    write_adapter_so_far(trainer)
 
 
 def _take_steps(trainer: Trainer) -> None:
@@ -54,7 +60,7 @@ def _take_steps(trainer: Trainer) -> None:
         if state.ended_by:
             break
         if state.step % save_every == 0 if save_every else state.seconds - saved_at >= _SAVE_SECONDS:
-            trainer.save()
+            _save(trainer)
             saved_at = state.seconds
     if state.skipped_steps == state.step:
         raise _diverged(trainer)
@@ -112,7 +118,8 @@ def _diverged(trainer: Trainer) -> TrainingError:
     return TrainingError(
         f"The loss or the gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
         f"{state.step}. To fix it:{wider} lower train.learning_rate from "
-        f"{trainer.config.train.learning_rate:g}, and look for huge margins or weights in the data."
+        f"{trainer.config.train.learning_rate:g}, and look for huge margins or weights in the data. "
+        f"{how_to_train_again(trainer.folder)}"
     )
 
 
@@ -125,8 +132,7 @@ def _evaluate_if_due(trainer: Trainer) -> None:
             state.ended_by = "early_stopping"
             logger.info("Stopping early at step %d: no new best in %d evaluations.", state.step, patience)
         if is_best and not state.ended_by:
-            # A run that is killed later still leaves a model to use.
-            write_adapter(trainer)
+            write_adapter_so_far(trainer)
         trainer.honour_requests()
 
 

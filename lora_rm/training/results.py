@@ -2,19 +2,22 @@
 
 import logging
 import math
+from contextlib import suppress
 from typing import Any
 
 from safetensors import SafetensorError
 
 from lora_rm.checkpoints.adapter import save_adapter
-from lora_rm.checkpoints.runs import ADAPTER, SUMMARY
-from lora_rm.errors import TrainingError
+from lora_rm.checkpoints.manifest import read_manifest
+from lora_rm.checkpoints.runs import ADAPTER, REPORT, SUMMARY
+from lora_rm.errors import InputError, TrainingError, VerificationError
 from lora_rm.evaluation.report import write_training_report
 from lora_rm.export.card import write_card
 from lora_rm.files import atomic_folder, without_nan, write_json
 from lora_rm.metrics import fit_temperature
 from lora_rm.model.device import dtype_name
 from lora_rm.training.optimizer import set_weights, using_weights
+from lora_rm.training.state import RunState
 from lora_rm.training.trainer import Trainer
 from lora_rm.training.validation import gaps_of, measure
 
@@ -28,11 +31,15 @@ def _held_out(trainer: Trainer) -> dict[str, Any] | None:
     return dict(without_nan(measure(trainer.data.eval, trainer.best_rewards, intervals=True)))
 
 
-def write_adapter(trainer: Trainer) -> None:
+def _step_of_result(state: RunState) -> int:
+    return int(state.best["step"]) if state.best else state.step
+
+
+def write_adapter(trainer: Trainer, *, unfinished: bool = False) -> None:
     """Write the best weights so far or, without held-out data, the present ones."""
     store, state, figures = trainer.data.eval, trainer.state, _held_out(trainer)
-    step = state.best["step"] if state.best else state.step
-    fields: dict[str, Any] = {"info": {"data": trainer.data.counts(), "metrics": figures, "step": step}}
+    info = {"data": trainer.data.counts(), "data_fingerprint": state.data_fingerprint, "metrics": figures}
+    fields: dict[str, Any] = {"info": {**info, "step": _step_of_result(state), "unfinished": unfinished}}
     if store and figures and trainer.best_rewards is not None:
         fields["reward_mean"], fields["reward_std"] = figures["reward_mean"], figures["reward_std"] or None
         gaps = gaps_of(store, trainer.best_rewards)
@@ -52,6 +59,27 @@ def write_adapter(trainer: Trainer) -> None:
             ) from error
 
     trainer.world.from_main(write)
+
+
+def write_adapter_so_far(trainer: Trainer) -> None:
+    """Leave a model to use, should the run go no further. One from a later step, before a restart, stays."""
+    folder, step = trainer.folder, _step_of_result(trainer.state)
+
+    def make_way() -> bool:
+        with suppress(InputError):
+            if read_manifest(folder / ADAPTER).info["step"] >= step:
+                return False
+        # They describe the adapter that is about to be replaced.
+        for name in (SUMMARY, REPORT):
+            (folder / name).unlink(missing_ok=True)
+        return True
+
+    if not (step or trainer.state.best) or not trainer.world.from_main(make_way):
+        return
+    try:
+        write_adapter(trainer, unfinished=True)
+    except VerificationError:
+        logger.warning("No adapter is written at step %d: its rewards are not finite.", step)
 
 
 def finish_run(trainer: Trainer) -> dict[str, Any]:
@@ -92,7 +120,7 @@ def _summarize(trainer: Trainer) -> dict[str, Any]:
         "epochs": state.epoch,
         "ended_by": state.ended_by,
         "skipped_steps": state.skipped_steps,
-        "best_step": state.best["step"] if state.best else state.step,
+        "best_step": _step_of_result(state),
         "eval": held_out,
         "initial_eval": state.initial,
         "train": {

@@ -1,33 +1,39 @@
 """What must be the same for a run to go on."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lora_rm.checkpoints.runs import CONFIG, SUMMARY
+from lora_rm.checkpoints.locate import ADAPTER_CONFIG
+from lora_rm.checkpoints.manifest import MANIFEST, read_manifest
+from lora_rm.checkpoints.runs import ADAPTER, CONFIG, SUMMARY
 from lora_rm.config.loading import dump_config, load_config
-from lora_rm.config.parsing import parse_yaml
 from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData
 from lora_rm.errors import ConfigError, DataError
 from lora_rm.files import read_json
 from lora_rm.training.state import RunState
 
+logger = logging.getLogger(__name__)
+
 MEMORY_SETTINGS = (
     *("model.device", "model.dtype", "model.memory", "model.host_embeddings", "model.fused"),
     *("train.packing", "train.token_budget", "train.checkpoint_blocks", "train.offload_activations"),
 )
 """They change how a step is computed, and its result only by rounding."""
+_PACE = ("max_time", "eval_every", "early_stopping")
 _FREE = (
     *MEMORY_SETTINGS,
+    # The base may have moved: its weights are compared once they have loaded.
+    *("model.name", "model.revision"),
     *("model.check_base", "model.check_probes", "model.trust_remote_code"),
-    *("train.max_time", "train.eval_every", "train.early_stopping"),
+    *(f"train.{name}" for name in _PACE),
     *("train.save_every", "train.log_every", "train.trackers"),
 )
 # A run that began under one of these resumes with the command that began it, which does not name the value.
 _FORMER_DEFAULTS = {"loss.centering": 0.01}
-_ADVICE = "To build on the run with other {}, start a new one with train.start_from={}."
 
 
 def flat_settings(config: Config) -> dict[str, Any]:
@@ -45,14 +51,24 @@ def with_former_defaults(config: Config, folder: Path) -> Config:
     """Keep the value that the run in `folder` took by default, where the default has changed since."""
     if not (path := folder / CONFIG).is_file():
         return config
-    # Not `load_config`, which refuses the file of a run that was given a function.
-    stored = parse_yaml(path.read_bytes(), str(path))
+    stored = flat_settings(load_config(path))
     for key, value in _FORMER_DEFAULTS.items():
         name, _, field = key.partition(".")
-        section, before = getattr(config, name), stored.get(name)
-        if field not in section.model_fields_set and isinstance(before, dict) and before.get(field) == value:
+        section = getattr(config, name)
+        if field not in section.model_fields_set and stored[key] == value:
             config = config.model_copy(update={name: section.model_copy(update={field: value})})
     return config
+
+
+def how_to_train_again(folder: Path) -> str:
+    advice = (
+        f"For a new run, give {folder / CONFIG} as the settings file, with your changes and another --output."
+    )
+    if (folder / ADAPTER / ADAPTER_CONFIG).exists():
+        advice += (
+            f" With the same backbone and adapter layout, train.start_from={folder} builds on its adapter."
+        )
+    return advice
 
 
 def check_settings(before: Mapping[str, Any], config: Config, folder: Path) -> None:
@@ -62,9 +78,26 @@ def check_settings(before: Mapping[str, Any], config: Config, folder: Path) -> N
         if key not in _FREE and before.get(key, value) != value
     ]
     if changes:
-        raise ConfigError(
-            f"Cannot resume {folder}: {'; '.join(changes)}. {_ADVICE.format('settings', folder)}"
+        raise ConfigError(f"Cannot resume {folder}: {'; '.join(changes)}. {how_to_train_again(folder)}")
+    for key, value in (("loss.kind", config.loss.kind), ("freeze.policy", config.freeze.policy)):
+        if callable(value):
+            logger.warning("%s is a function, so only its name is compared with the run's own.", key)
+
+
+def reopen(state: RunState, config: Config, folder: Path) -> Config:
+    """More patience lets a run that stopped early go on. Any other run that has ended keeps its own pace."""
+    patience = config.train.early_stopping
+    if state.ended_by == "early_stopping" and (not patience or patience > state.evaluations_since_best):
+        state.ended_by = None
+    if not state.ended_by:
+        return config
+    own = {name: state.settings[f"train.{name}"] for name in _PACE}
+    if changed := [f"train.{name}" for name in _PACE if getattr(config.train, name) != own[name]]:
+        logger.warning(
+            "The run ended at step %d (%s), so the new %s has no effect. %s",
+            *(state.step, state.ended_by, " or ".join(changed), how_to_train_again(folder)),
         )
+    return config.model_copy(update={"train": config.train.model_copy(update=own)})
 
 
 def data_counts(data: PreparedData) -> dict[str, int]:
@@ -88,15 +121,27 @@ def check_data(state: RunState, data: PreparedData, folder: Path) -> None:
     detail = (
         "; ".join(changes) or f"the text, labels, order, weights or tokenizer differ for {', '.join(now)}"
     )
-    raise DataError(f"Cannot resume {folder}: the data changed: {detail}. {_ADVICE.format('data', folder)}")
+    raise DataError(f"Cannot resume {folder}: the data changed: {detail}. {how_to_train_again(folder)}")
 
 
-def check_finished(config: Config, data: PreparedData, folder: Path) -> None:
-    """With no checkpoint a run starts over, which must not replace a finished model with a different one."""
-    if not (folder / SUMMARY).exists():
+def _is_same_data(stored: Mapping[str, Any], data: PreparedData) -> bool:
+    if "data_fingerprint" in stored:
+        return bool(stored["data_fingerprint"] == data.fingerprint)
+    # An adapter may hold only the counts.
+    return all(stored.get("data", {}).get(split) == data.counts()[split] for split in ("train", "eval"))
+
+
+def check_restart(state: RunState, config: Config, data: PreparedData, folder: Path) -> None:
+    """With no checkpoint a run starts over, which must not replace its model with a different one."""
+    has_model, is_finished = (folder / ADAPTER / MANIFEST).exists(), (folder / SUMMARY).exists()
+    if not has_model and not is_finished:
         return
     check_settings(flat_settings(load_config(folder / CONFIG)), config, folder)
-    if read_json(folder / SUMMARY).get("data_fingerprint") != data.fingerprint:
+    stored = read_json(folder / SUMMARY) if is_finished else read_manifest(folder / ADAPTER).info
+    if not _is_same_data(stored, data):
         raise DataError(
-            f"Cannot resume {folder}: it holds a finished run on other data. {_ADVICE.format('data', folder)}"
+            f"Cannot resume {folder}: it holds a {'finished' if is_finished else 'stopped'} run on other "
+            f"data. {how_to_train_again(folder)}"
         )
+    if has_model:
+        state.base_fingerprint = read_manifest(folder / ADAPTER).base.fingerprint

@@ -32,10 +32,11 @@ from lora_rm.training.results import finish_run
 from lora_rm.training.resume import (
     MEMORY_SETTINGS,
     check_data,
-    check_finished,
+    check_restart,
     check_settings,
     data_counts,
     flat_settings,
+    reopen,
     with_former_defaults,
 )
 from lora_rm.training.signals import catch_signals
@@ -99,6 +100,8 @@ def train(
         if resume:
             resolved = with_former_defaults(resolved, folder)
             checkpoint = _find_checkpoint(resolved, folder)
+        if checkpoint:
+            resolved = reopen(checkpoint.state, resolved, folder)
         trainer = _set_up(resolved, folder, world, checkpoint, callbacks, began, resume=resume)
         if world.is_main:
             state, names = trainer.state, resolved.train.trackers
@@ -141,8 +144,7 @@ def _resolve(
 
 def _find_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
     if checkpoint := load_checkpoint(folder / CHECKPOINTS):
-        # The base may have moved: its weights are compared once they have loaded.
-        check_settings(checkpoint.state.settings | {"model.name": config.model.name}, config, folder)
+        check_settings(checkpoint.state.settings, config, folder)
         return checkpoint
     logger.info("There is no checkpoint in %s, so the run starts from the beginning.", folder)
     return None
@@ -166,7 +168,7 @@ def _set_up(
     if checkpoint:
         check_data(state, data, folder)
     elif resume:
-        check_finished(config, data, folder)
+        check_restart(state, config, data, folder)
     settings, kind = flat_settings(config), device_kind(world.device)
     is_changed = any(state.settings.get(key) != settings[key] for key in MEMORY_SETTINGS)
     if checkpoint is None or is_changed or state.planned_for not in (None, kind):
@@ -189,7 +191,8 @@ def _set_up(
         world.from_main(lambda: save_config(config, folder / CONFIG))
         logger.info("Resuming %s after step %d of %d.", folder, state.step, pace.total_steps)
     else:
-        world.from_main(lambda: begin_run(folder, config, data, _trained_prompts(data, start_from)))
+        prompts = _trained_prompts(data, start_from)
+        world.from_main(lambda: begin_run(folder, config, data, prompts, keep_result=resume))
         size = min(config.train.batch_size, len(data.train))
         logger.info("Training for %d steps of %d comparisons, into %s.", pace.total_steps, size, folder)
     return trainer
@@ -259,7 +262,7 @@ def _build(config: Config, encoder: Encoder, state: RunState) -> RewardModel:
     if state.base_fingerprint not in (None, model.source.fingerprint) and config.model.check_base:
         raise ModelError(
             f"Cannot resume {config.output}: the weights of {config.model.name} are not those that the run "
-            "began with. Restore them, or set model.check_base=false."
+            "began with. Restore them, name their commit with model.revision, or set model.check_base=false."
         )
     state.base_fingerprint = model.source.fingerprint
     for line in model.describe():

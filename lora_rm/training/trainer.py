@@ -12,6 +12,7 @@ from torch import Tensor
 from lora_rm.checkpoints.runs import CHECKPOINTS
 from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData
+from lora_rm.errors import ConfigError
 from lora_rm.files import without_nan
 from lora_rm.model.device import peak_memory
 from lora_rm.model.reward_model import RewardModel
@@ -106,7 +107,8 @@ class Trainer:
         with using_weights(self.stepper.parameters, self.average):
             rewards = held_out_rewards(self.forward, self.data.eval, self.eval_features)
             seconds = self.since(started)
-            line = self.record("eval", {"stage": stage, **measure(self.data.eval, rewards)})
+            figures = measure(self.data.eval, rewards, penalty=self.config.loss.length_penalty)
+            line = self.record("eval", {"stage": stage, **figures})
             is_best = competes and is_better(line, state.best, self.config.train)
             if is_best:
                 state.best, self.best_rewards = line, rewards
@@ -141,9 +143,18 @@ class Trainer:
 
     def restore(self, tensors: dict[str, Tensors]) -> None:
         stepper = self.stepper
+        if differing := sorted(tensors["weights"].keys() ^ stepper.parameters.keys()):
+            raise ConfigError(
+                f"Cannot resume {self.folder}: it trained other layers, such as {differing[0]}. "
+                "Give the freeze.policy that it began with."
+            )
         if self.model.dtype == torch.float16:
             stepper.loss_scale = self.state.loss_scale
         set_weights(stepper.parameters, tensors.pop("weights"))
         restore_optimizer(stepper.optimizer, stepper.parameters, tensors.pop("optimizer", {}))
         self.average, self.best_weights = tensors.pop("average", {}), tensors.pop("best", {})
-        self.best_rewards = tensors.pop("held_out", {}).get("rewards")
+        self.best_rewards = rewards = tensors.pop("held_out", {}).get("rewards")
+        penalty, best = self.config.loss.length_penalty, self.state.best
+        # A stored best that lacks the penalty would have an unfair lead over every later evaluation.
+        if penalty and best and "length_penalty" not in best and self.data.eval and rewards is not None:
+            best |= without_nan(measure(self.data.eval, rewards, penalty=penalty))

@@ -173,6 +173,19 @@ def test_starting_from_an_adapter_needs_its_scale(adapter, backbone):
         load_adapter_weights(make_model(backbone, **{"lora.alpha": 1}), adapter)
 
 
+def test_starting_from_an_adapter_checks_its_encoding(backbone, tmp_path, caplog):
+    template, tokens = tmp_path / "own.jinja", {"model.new_tokens": ["<a>", "<b>"]}
+    template.write_text("{% for m in messages %}{{ m['content'] + eos_token }}{% endfor %}", encoding="utf-8")
+    folder = make_adapter(tmp_path / "adapter", backbone, **tokens, **{"model.chat_template": str(template)})
+    with pytest.raises(ModelError, match="other added tokens"):
+        load_adapter_weights(make_model(backbone, **{"model.new_tokens": ["<b>", "<a>"]}), folder)
+    load_adapter_weights(make_model(backbone, **tokens, **{"model.chat_template": str(folder)}), folder)
+    assert "another chat template" not in caplog.text
+    load_adapter_weights(make_model(backbone, **tokens, **{"model.double_quantization": False}), folder)
+    assert f"set model.chat_template={folder}" in caplog.text
+    assert "model.double_quantization=true" in caplog.text
+
+
 def test_a_template_change_that_the_probes_miss_is_reported(copy, caplog):
     lora_rm.load(copy)
     assert "has changed" not in caplog.text

@@ -21,6 +21,12 @@ def test_train_with_the_defaults_writes_the_run_folder(cli, backbone, pairs_file
     assert all(word in result.err for word in ("Step 1/1", "comparisons/s", "iB", "left"))
 
 
+def test_a_run_that_its_deadline_shortened_says_so(cli, backbone, pairs_file, tmp_path):
+    settings = ["train.epochs=50", "train.max_time=0.001"]
+    result = cli("train", "--model", backbone, "--data", pairs_file, "--output", tmp_path / "run", *settings)
+    assert "train.max_time shortened the run to" in result.out
+
+
 def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, tmp_path, monkeypatch):
     monkeypatch.setattr(stderr, "_force_terminal", True)
     monkeypatch.setenv("TERM", "xterm")

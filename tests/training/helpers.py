@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from lora_rm.training.run import train
 from tests.tiny import PAIRS
 
+FLIPPED = [{**pair, "chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS]
 QUICK = {
     "lora.rank": 4,
     "model.quantization": "none",

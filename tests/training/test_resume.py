@@ -1,14 +1,18 @@
+import copy
 import errno
 import shutil
+import signal
 
 import pytest
 
 import lora_rm
+from lora_rm.checkpoints.manifest import read_manifest, write_manifest
 from lora_rm.errors import ConfigError, DataError, InputError, TrainingError
+from lora_rm.losses import bradley_terry
 from lora_rm.training import state
 from lora_rm.training.run import train
 from tests.tiny import PAIRS, make_backbone
-from tests.training.helpers import assert_identical, lines, run, write_rows
+from tests.training.helpers import FLIPPED, assert_identical, lines, run, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SAVING = {"train.save_every": 2, "train.eval_every": 2}
@@ -18,13 +22,17 @@ class Crash(Exception):
     pass
 
 
-def crash(backbone, data, folder, settings=SAVING, step=5):
+def crash(backbone, data, folder, settings=SAVING, step=5, **options):
     def callback(event):
         if event.kind == "step" and event.step == step:
             raise Crash
 
     with pytest.raises(Crash):
-        run(backbone, data, folder, settings, callbacks=[callback])
+        run(backbone, data, folder, settings, callbacks=[callback], **options)
+
+
+def terminate_at(kind, step):
+    return lambda event: (event.kind, event.step) == (kind, step) and signal.raise_signal(signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +94,8 @@ def test_a_base_that_has_moved_is_known_by_its_weights(tmp_path):
     crash(base, data, tmp_path / "run")
     with pytest.raises(InputError, match="not those that the run began with"):
         train(output=tmp_path / "run", resume=True, model=make_backbone(tmp_path / "other", seed=1))
-    resumed = train(output=tmp_path / "run", resume=True, model=base.rename(tmp_path / "moved"))
+    moved = {"model.name": base.rename(tmp_path / "moved"), "model.revision": "main"}
+    resumed = train(output=tmp_path / "run", resume=True, settings=moved)
     assert_identical(resumed.folder, whole)
     assert len(lora_rm.load(resumed).score("Why?", ["Because."])) == 1
 
@@ -143,3 +152,115 @@ def test_a_full_disk_a_damaged_checkpoint_or_none_all_lead_to_the_same_end(
     train(output=folder, resume=True)
     assert lines(folder) != finished
     assert_identical(folder, whole)
+
+
+def rewards(folder):
+    return lora_rm.load(folder).score("Why?", ["Because.", "No idea."])
+
+
+def test_a_finished_model_stays_while_its_run_starts_over(backbone, tmp_path):
+    before = rewards(run(backbone, PAIRS, tmp_path, SAVING))
+    shutil.rmtree(tmp_path / "checkpoints")
+    crash(backbone, PAIRS, tmp_path, step=3, resume=True)
+    assert rewards(tmp_path) == before
+    assert (tmp_path / "summary.json").exists()
+
+
+def test_a_stopped_runs_model_is_not_replaced_by_a_different_run(tmp_path):
+    base, folder = make_backbone(tmp_path / "base"), tmp_path / "run"
+    crash(base, PAIRS, folder)
+    before = rewards(folder)
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(ConfigError, match=r"lora\.rank was 4"):
+        run(base, PAIRS, folder, {"lora.rank": 2}, resume=True)
+    with pytest.raises(DataError, match="a stopped run on other data"):
+        run(base, PAIRS[:20], folder, resume=True)
+    with pytest.raises(InputError, match="not those that the run began with"):
+        run(make_backbone(tmp_path / "other", seed=1), PAIRS, folder, resume=True)
+    crash(base, PAIRS, folder, step=3, resume=True)
+    assert rewards(folder) == before
+
+
+def test_an_adapter_without_a_data_fingerprint_is_known_by_its_counts(backbone, tmp_path):
+    crash(backbone, PAIRS, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    manifest = read_manifest(tmp_path / "adapter")
+    del manifest.info["data_fingerprint"]
+    write_manifest(tmp_path / "adapter", manifest)
+    with pytest.raises(DataError, match="a stopped run on other data"):
+        run(backbone, PAIRS[:20], tmp_path, SAVING, resume=True)
+    assert run(backbone, PAIRS, tmp_path, SAVING, resume=True).summary["steps"] == 6
+
+
+def test_a_stored_best_without_its_length_penalty_is_given_one(backbone, tmp_path):
+    settings, folder = SAVING | {"loss.length_penalty": 30}, tmp_path / "run"
+    crash(backbone, FLIPPED, folder, settings)
+    path = folder / "checkpoints/step-000004/state.json"
+    stored = state.RunState.model_validate_json(path.read_bytes())
+    expected = copy.deepcopy(stored.best)
+    for figures in (stored.best, *stored.best["sources"].values()):
+        del figures["length_penalty"]
+    path.write_text(stored.model_dump_json(), encoding="utf-8")
+    with pytest.raises(TrainingError, match="Stopped and saved at step 4"):
+        run(backbone, FLIPPED, folder, settings, resume=True, callbacks=[terminate_at("start", 4)])
+    assert state.load_checkpoint(folder / "checkpoints").state.best == expected
+
+
+def test_without_held_out_data_the_adapter_follows_the_checkpoints(backbone, tmp_path, caplog):
+    settings, folder = SAVING | {"data.eval_fraction": 0, "train.warm_start": True}, tmp_path / "run"
+    crash(backbone, PAIRS, folder, settings, step=1)
+    assert not (folder / "adapter").exists()
+    crash(backbone, PAIRS, folder, settings, step=3, resume=True)
+    early = rewards(folder)
+    assert "is from step 2 of a run that had not finished" in caplog.text
+    with pytest.raises(TrainingError, match="Stopped and saved at step 3"):
+        run(backbone, PAIRS, folder, settings, resume=True, callbacks=[terminate_at("step", 3)])
+    assert rewards(folder) != early
+    assert "is from step 3" in caplog.text
+    caplog.clear()
+    rewards(run(backbone, PAIRS, folder, settings, resume=True))
+    assert "had not finished" not in caplog.text
+
+
+def test_the_advice_after_a_refusal_can_be_followed(backbone, pairs_file, tmp_path):
+    folder, slower = tmp_path / "run", {"train.learning_rate": 1e-4}
+    crash(backbone, pairs_file, folder, {"train.warm_start": True}, step=1)
+    with pytest.raises(ConfigError, match=r"config\.yaml as the settings file.*train\.start_from"):
+        train(output=folder, resume=True, settings=slower)
+    again = train(
+        folder / "config.yaml", output=tmp_path / "again", settings=slower | {"train.start_from": folder}
+    )
+    assert again.summary["initial_eval"]["loss"] == pytest.approx(lines(folder, "eval")[1]["loss"], abs=1e-5)
+
+
+def test_more_patience_lets_a_run_that_stopped_early_go_on(backbone, tmp_path):
+    def steps(name, patience):
+        settings = {"train.eval_every": 1, "train.early_stopping": patience}
+        return run(backbone, PAIRS, tmp_path / name, settings, eval_data=FLIPPED, resume=True).summary[
+            "steps"
+        ]
+
+    assert [steps("run", patience) for patience in (1, 1, 3, None)] == [2, 2, 4, 6]
+    steps("whole", None)
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_run_that_goes_on_after_stopping_early_writes_its_new_best(backbone, tmp_path, monkeypatch):
+    settings = {"train.eval_every": 1, "train.early_stopping": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("lora_rm.training.trainer.is_better", lambda new, best, settings: best is None)
+        assert run(backbone, PAIRS, tmp_path, settings).summary["steps"] == 2
+    crash(backbone, PAIRS, tmp_path, settings | {"train.early_stopping": 5}, resume=True)
+    assert read_manifest(tmp_path / "adapter").info["step"] == 4
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_a_function_is_known_by_its_name_and_by_what_it_freezes(backbone, tmp_path, caplog):
+    def settings(frozen):
+        return SAVING | {"loss.kind": bradley_terry, "freeze.policy": lambda name, block: block == frozen}
+
+    crash(backbone, PAIRS, tmp_path, settings(0))
+    with pytest.raises(ConfigError, match="it trained other layers"):
+        run(backbone, PAIRS, tmp_path, settings(1), resume=True)
+    assert run(backbone, PAIRS, tmp_path, settings(0), resume=True).summary["steps"] == 6
+    assert "loss.kind is a function, so only its name is compared" in caplog.text

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import lora_rm
 from lora_rm.checkpoints.manifest import read_manifest
+from lora_rm.config.loading import load_config
 from lora_rm.config.train import TrainSettings
 from lora_rm.errors import ConfigError, TrainingError
 from lora_rm.losses import bradley_terry
@@ -18,10 +19,17 @@ from lora_rm.metrics import bradley_terry_loss
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.training.validation import is_better
 from tests.tiny import PAIRS
-from tests.training.helpers import assert_identical, final_tensors, lines, mixed_sources, run, write_rows
+from tests.training.helpers import (
+    FLIPPED,
+    assert_identical,
+    final_tensors,
+    lines,
+    mixed_sources,
+    run,
+    write_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("no_report")
-FLIPPED = [{**pair, "chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS]
 
 
 @pytest.fixture
@@ -119,6 +127,25 @@ def test_sources_count_equally_in_picking_the_best():
     assert not is_better(evaluation(None, None, None), None, TrainSettings())
 
 
+def test_the_length_penalty_counts_in_picking_the_best(backbone, tmp_path):
+    settings = {"loss.length_penalty": 30, "train.eval_every": 1, "train.max_steps": 8}
+    first = run(backbone, FLIPPED, tmp_path / "first")
+    second = run(backbone, FLIPPED, tmp_path / "second", settings | {"train.start_from": first})
+    evaluations = lines(second.folder, "eval")
+    best = min(evaluations, key=lambda line: line["loss"] + line["length_penalty"])
+    assert min(evaluations, key=lambda line: line["loss"])["step"] == 0
+    assert second.summary["best_step"] == best["step"] > 0
+
+
+def test_weights_that_a_users_loss_has_not_trained_are_never_the_result(backbone, tmp_path):
+    def contrary(chosen, rejected, probability, margin):
+        return bradley_terry(rejected, chosen)
+
+    summary = run(backbone, PAIRS, tmp_path, {"train.warm_start": True, "loss.kind": contrary}).summary
+    assert lines(tmp_path, "eval")[1]["loss"] < summary["eval"]["loss"]
+    assert summary["best_step"] > 0
+
+
 def test_the_warm_start_learns_before_the_first_step_from_one_pass(backbone, tmp_path, backbone_passes):
     counts = {}
     result = run(
@@ -211,23 +238,43 @@ def test_other_kinds_of_backbone_learn(backbone_of, tmp_path, architecture):
     assert summary["eval"]["loss"] < summary["initial_eval"]["loss"] - 0.1
 
 
-def test_a_deadline_compresses_the_schedule(backbone, tmp_path, monkeypatch):
+@pytest.fixture
+def ten_seconds_a_step(monkeypatch):
+    """A loss function, which alone moves the run's clock."""
     clock = SimpleNamespace(now=0.0)
     for module in ("run", "loop", "trainer", "opening"):
         monkeypatch.setattr(
             f"lora_rm.training.{module}.time", SimpleNamespace(perf_counter=lambda: clock.now)
         )
 
-    def ten_seconds_a_step(*tensors):
+    def loss(*tensors):
         clock.now += 10
         return bradley_terry(*tensors)
 
+    return loss
+
+
+def test_a_checkpoint_is_written_every_ten_minutes(backbone, tmp_path, ten_seconds_a_step):
+    events, settings = (
+        [],
+        {"train.max_steps": 125, "freeze.policy": "backbone", "loss.kind": ten_seconds_a_step},
+    )
+    run(backbone, PAIRS, tmp_path, settings, callbacks=[events.append])
+    assert [event.step for event in events if event.kind == "save"] == [60, 120, 125]
+
+
+def test_a_deadline_compresses_the_schedule(backbone, tmp_path, ten_seconds_a_step, caplog):
     settings = {"train.max_steps": 1000, "train.max_time": "2m", "loss.kind": ten_seconds_a_step}
     summary = run(backbone, PAIRS, tmp_path, settings).summary
     assert (summary["ended_by"], summary["steps"], summary["total_seconds"]) == ("max_time", 11, 110)
     rates = [line["learning_rate"] / 3e-3 for line in lines(tmp_path, "train")]
     assert max(rates) == pytest.approx(1, abs=0.01)
     assert rates[-1] == pytest.approx(0.1, abs=0.01)
+
+    later = run(backbone, PAIRS, tmp_path, settings | {"train.max_time": "8h"}, resume=True)
+    assert later.summary["steps"] == 11
+    assert "the new train.max_time has no effect" in caplog.text
+    assert load_config(tmp_path).train.max_time == 120
 
 
 def test_steps_that_are_not_finite_are_skipped_and_several_in_a_row_stop_the_run(backbone, tmp_path):
