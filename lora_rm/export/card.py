@@ -82,6 +82,8 @@ def _facts(manifest: Manifest, base: str) -> Iterator[tuple[str, str]]:
     yield "Base model", _code(base) + (f" at {_code(revision)}" if revision else "")
     if toolkit := info.get("imported_from"):
         yield "Imported from", toolkit
+    if info.get("unfinished"):
+        yield "Training", "had not finished when these weights were saved"
     if manifest.kind == "adapter":
         yield "Quantization of the base", manifest.quantization
     if merge := info.get("merge"):

@@ -67,6 +67,8 @@ def merged_manifest(recipe: Recipe, sample: Sample, verified: Verified | None) -
         "plain_transformers": usable,
         "caveats": caveats,
     }
+    if any(each.info.get("unfinished") for each in manifests):
+        info["unfinished"] = True
     fields: dict[str, Any] = {"kind": "merged", "offset": offset, "info": info, "probes": None}
     if (
         len(manifests) == 1

@@ -104,6 +104,12 @@ def check_inputs(folder: Path, config: Config) -> None:
             raise ConfigError(f"A run in {folder} would replace {name}, which it reads. Give a new --output.")
 
 
+def mark_unfinished(folder: Path) -> None:
+    """The summary and the report stand for a finished run, and describe its adapter."""
+    for name in (SUMMARY, REPORT):
+        (folder / name).unlink(missing_ok=True)
+
+
 def begin_run(
     folder: Path, config: Config, data: PreparedData, prompts: NDArray[np.int64], *, keep_result: bool = False
 ) -> None:

@@ -9,14 +9,16 @@ from safetensors import SafetensorError
 
 from lora_rm.checkpoints.adapter import save_adapter
 from lora_rm.checkpoints.manifest import read_manifest
-from lora_rm.checkpoints.runs import ADAPTER, REPORT, SUMMARY
+from lora_rm.checkpoints.runs import ADAPTER, SUMMARY
 from lora_rm.errors import InputError, TrainingError, VerificationError
 from lora_rm.evaluation.report import write_training_report
 from lora_rm.export.card import write_card
 from lora_rm.files import atomic_folder, without_nan, write_json
 from lora_rm.metrics import fit_temperature
 from lora_rm.model.device import dtype_name
+from lora_rm.training.folder import mark_unfinished
 from lora_rm.training.optimizer import set_weights, using_weights
+from lora_rm.training.resume import fixed_settings
 from lora_rm.training.state import RunState
 from lora_rm.training.trainer import Trainer
 from lora_rm.training.validation import gaps_of, measure
@@ -38,8 +40,13 @@ def _step_of_result(state: RunState) -> int:
 def write_adapter(trainer: Trainer, *, unfinished: bool = False) -> None:
     """Write the best weights so far or, without held-out data, the present ones."""
     store, state, figures = trainer.data.eval, trainer.state, _held_out(trainer)
-    info = {"data": trainer.data.counts(), "data_fingerprint": state.data_fingerprint, "metrics": figures}
-    fields: dict[str, Any] = {"info": {**info, "step": _step_of_result(state), "unfinished": unfinished}}
+    info: dict[str, Any] = {
+        "data": trainer.data.counts(),
+        "data_fingerprint": state.data_fingerprint,
+        "metrics": figures,
+    }
+    info |= {"settings": fixed_settings(trainer.config), "step": _step_of_result(state)}
+    fields: dict[str, Any] = {"info": {**info, "unfinished": unfinished}}
     if store and figures and trainer.best_rewards is not None:
         fields["reward_mean"], fields["reward_std"] = figures["reward_mean"], figures["reward_std"] or None
         gaps = gaps_of(store, trainer.best_rewards)
@@ -67,11 +74,9 @@ def write_adapter_so_far(trainer: Trainer) -> None:
 
     def make_way() -> bool:
         with suppress(InputError):
-            if read_manifest(folder / ADAPTER).info["step"] >= step:
+            if read_manifest(folder / ADAPTER).info.get("step", -1) >= step:
                 return False
-        # They describe the adapter that is about to be replaced.
-        for name in (SUMMARY, REPORT):
-            (folder / name).unlink(missing_ok=True)
+        mark_unfinished(folder)
         return True
 
     if not (step or trainer.state.best) or not trainer.world.from_main(make_way):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,11 @@ def flat_settings(config: Config) -> dict[str, Any]:
     }
 
 
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """Those that a resumed run must share with the original."""
+    return {key: value for key, value in flat_settings(config).items() if key not in _FREE}
+
+
 def with_former_defaults(config: Config, folder: Path) -> Config:
     """Keep the value that the run in `folder` took by default, where the default has changed since."""
     if not (path := folder / CONFIG).is_file():
@@ -62,7 +67,8 @@ def with_former_defaults(config: Config, folder: Path) -> Config:
 
 def how_to_train_again(folder: Path) -> str:
     advice = (
-        f"For a new run, give {folder / CONFIG} as the settings file, with your changes and another --output."
+        f"For a new run, repeat the call or give {folder / CONFIG} as the settings file, with your changes "
+        "and another --output (or --overwrite, to delete this run)."
     )
     if (folder / ADAPTER / ADAPTER_CONFIG).exists():
         advice += (
@@ -71,11 +77,13 @@ def how_to_train_again(folder: Path) -> str:
     return advice
 
 
-def check_settings(before: Mapping[str, Any], config: Config, folder: Path) -> None:
+def check_settings(
+    before: Mapping[str, Any], config: Config, folder: Path, *, also_fixed: Collection[str] = ()
+) -> None:
     changes = [
         f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
         for key, value in flat_settings(config).items()
-        if key not in _FREE and before.get(key, value) != value
+        if (key not in _FREE or key in also_fixed) and before.get(key, value) != value
     ]
     if changes:
         raise ConfigError(f"Cannot resume {folder}: {'; '.join(changes)}. {how_to_train_again(folder)}")
@@ -89,6 +97,9 @@ def reopen(state: RunState, config: Config, folder: Path) -> Config:
     patience = config.train.early_stopping
     if state.ended_by == "early_stopping" and (not patience or patience > state.evaluations_since_best):
         state.ended_by = None
+        logger.info(
+            "The run had stopped early, and goes on with train.early_stopping=%s.", json.dumps(patience)
+        )
     if not state.ended_by:
         return config
     own = {name: state.settings[f"train.{name}"] for name in _PACE}
@@ -136,12 +147,17 @@ def check_restart(state: RunState, config: Config, data: PreparedData, folder: P
     has_model, is_finished = (folder / ADAPTER / MANIFEST).exists(), (folder / SUMMARY).exists()
     if not has_model and not is_finished:
         return
-    check_settings(flat_settings(load_config(folder / CONFIG)), config, folder)
-    stored = read_json(folder / SUMMARY) if is_finished else read_manifest(folder / ADAPTER).info
+    manifest = read_manifest(folder / ADAPTER) if has_model else None
+    info = manifest.info if manifest else {}
+    # The adapter's own record counts first, since config.yaml may have been edited.
+    before = flat_settings(load_config(folder / CONFIG)) | info.get("settings", {})
+    endings = ("train.max_time", "train.early_stopping") if is_finished else ()
+    check_settings(before, config, folder, also_fixed=endings)
+    stored = read_json(folder / SUMMARY) if is_finished else info
     if not _is_same_data(stored, data):
         raise DataError(
             f"Cannot resume {folder}: it holds a {'finished' if is_finished else 'stopped'} run on other "
             f"data. {how_to_train_again(folder)}"
         )
-    if has_model:
-        state.base_fingerprint = read_manifest(folder / ADAPTER).base.fingerprint
+    if manifest:
+        state.base_fingerprint = manifest.base.fingerprint

@@ -25,7 +25,7 @@ from lora_rm.model.device import device_kind, pick_device
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.planning.plan import make_plan
 from lora_rm.training.events import Callback
-from lora_rm.training.folder import begin_run, check_inputs, claim_folder, new_folder_name
+from lora_rm.training.folder import begin_run, check_inputs, claim_folder, mark_unfinished, new_folder_name
 from lora_rm.training.loop import run_loop
 from lora_rm.training.pace import Pace
 from lora_rm.training.results import finish_run
@@ -100,9 +100,12 @@ def train(
         if resume:
             resolved = with_former_defaults(resolved, folder)
             checkpoint = _find_checkpoint(resolved, folder)
+        had_ended = checkpoint and checkpoint.state.ended_by
         if checkpoint:
             resolved = reopen(checkpoint.state, resolved, folder)
         trainer = _set_up(resolved, folder, world, checkpoint, callbacks, began, resume=resume)
+        if had_ended and not trainer.state.ended_by:
+            world.from_main(lambda: mark_unfinished(folder))
         if world.is_main:
             state, names = trainer.state, resolved.train.trackers
             trainer.log = stack.enter_context(

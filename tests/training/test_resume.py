@@ -166,6 +166,33 @@ def test_a_finished_model_stays_while_its_run_starts_over(backbone, tmp_path):
     assert (tmp_path / "summary.json").exists()
 
 
+@pytest.mark.parametrize("key", ["train.max_time", "train.early_stopping"])
+def test_a_finished_model_is_not_replaced_by_a_shorter_run(backbone, tmp_path, key):
+    run(backbone, PAIRS, tmp_path, SAVING)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(ConfigError, match=f"{key} was null and is now 1.*--overwrite"):
+        run(backbone, PAIRS, tmp_path, SAVING | {key: 1}, resume=True)
+
+
+def test_an_edited_config_file_is_compared_with_the_adapter(backbone, pairs_file, tmp_path):
+    folder = tmp_path / "run"
+    crash(backbone, pairs_file, folder)
+    shutil.rmtree(folder / "checkpoints")
+    path = folder / "config.yaml"
+    path.write_text(path.read_text(encoding="utf-8").replace("rank: 4", "rank: 2"), encoding="utf-8")
+    with pytest.raises(ConfigError, match=r"lora\.rank was 4 and is now 2"):
+        train(output=folder, resume=True)
+
+
+def test_an_unfinished_model_says_so_on_its_card_and_after_a_merge(backbone, tmp_path):
+    crash(backbone, PAIRS, tmp_path / "run")
+    lora_rm.merge_adapters(tmp_path / "run", output=tmp_path / "merged")
+    for folder in (tmp_path / "run/adapter", tmp_path / "merged"):
+        assert "had not finished" in (folder / "README.md").read_text(encoding="utf-8")
+    run(backbone, PAIRS, tmp_path / "run", SAVING, resume=True)
+    assert "had not finished" not in (tmp_path / "run/adapter/README.md").read_text(encoding="utf-8")
+
+
 def test_a_stopped_runs_model_is_not_replaced_by_a_different_run(tmp_path):
     base, folder = make_backbone(tmp_path / "base"), tmp_path / "run"
     crash(base, PAIRS, folder)
@@ -250,9 +277,11 @@ def test_a_run_that_goes_on_after_stopping_early_writes_its_new_best(backbone, t
     with monkeypatch.context() as patch:
         patch.setattr("lora_rm.training.trainer.is_better", lambda new, best, settings: best is None)
         assert run(backbone, PAIRS, tmp_path, settings).summary["steps"] == 2
-    crash(backbone, PAIRS, tmp_path, settings | {"train.early_stopping": 5}, resume=True)
-    assert read_manifest(tmp_path / "adapter").info["step"] == 4
+    settings["train.early_stopping"] = 5
+    crash(backbone, PAIRS, tmp_path, settings, step=3, resume=True)
     assert not (tmp_path / "summary.json").exists()
+    crash(backbone, PAIRS, tmp_path, settings, resume=True)
+    assert read_manifest(tmp_path / "adapter").info["step"] == 4
 
 
 def test_a_function_is_known_by_its_name_and_by_what_it_freezes(backbone, tmp_path, caplog):
