@@ -40,13 +40,15 @@ def _step_of_result(state: RunState) -> int:
 def write_adapter(trainer: Trainer, *, unfinished: bool = False) -> None:
     """Write the best weights so far or, without held-out data, the present ones."""
     store, state, figures = trainer.data.eval, trainer.state, _held_out(trainer)
-    info: dict[str, Any] = {
+    info = {
         "data": trainer.data.counts(),
         "data_fingerprint": state.data_fingerprint,
         "metrics": figures,
+        "settings": fixed_settings(trainer.config),
+        "step": _step_of_result(state),
+        "unfinished": unfinished,
     }
-    info |= {"settings": fixed_settings(trainer.config), "step": _step_of_result(state)}
-    fields: dict[str, Any] = {"info": {**info, "unfinished": unfinished}}
+    fields: dict[str, Any] = {"info": info}
     if store and figures and trainer.best_rewards is not None:
         fields["reward_mean"], fields["reward_std"] = figures["reward_mean"], figures["reward_std"] or None
         gaps = gaps_of(store, trainer.best_rewards)
