@@ -3,9 +3,10 @@
     python scripts/benchmark_accuracy.py runs/first --test test.jsonl
     python scripts/benchmark_accuracy.py runs/first --test test.jsonl --learning-rate 1e-3
 
-TRL gets the run's backbone, quantization, rank and compute type, and is otherwise left at its defaults. It
-also trains on what the run held out, and all its time goes to steps: loading and scoring are free. Its linear
-schedule follows the clock, so that it ends at zero as the time runs out.
+TRL gets the run's backbone, quantization, rank and compute type. Gradient checkpointing, which slows it, is
+off unless you ask for it, and the rest is left at its defaults. It also trains on what the run held out, and
+all its time goes to steps: loading and scoring are free. Its linear schedule follows the clock, so that it
+ends at zero as the time runs out.
 """
 
 import argparse
@@ -34,6 +35,8 @@ from lora_rm.data.report import ReadReport
 from lora_rm.evaluation.figures import paired_difference
 from lora_rm.model.device import pick_device
 
+SCORING_TOKENS = 1024
+
 
 class Deadline(TrainerCallback):
     def __init__(self, seconds):
@@ -55,7 +58,7 @@ def read(sources, settings):
     return [record for source in sources for record in read_records(source, settings, ReadReport())]
 
 
-def train_trl(config, test, seconds, learning_rate, folder):
+def train_trl(config, test, seconds, folder, **options):
     """The trainer, whose evaluation set holds each test conversation in TRL's own tokens, and its time."""
     rows = [
         {key: row[key] for key in ("prompt", "chosen", "rejected")}
@@ -65,7 +68,6 @@ def train_trl(config, test, seconds, learning_rate, folder):
     ]
     texts = [{"prompt": each.prompt, "chosen": each.response, "rejected": each.response} for each in test]
     device, deadline = pick_device(config.model), Deadline(seconds)
-    options = {"learning_rate": learning_rate} if learning_rate else {}
     trainer = RewardTrainer(
         stock_model(config, device, config.model.quantization),
         trl_arguments(config, device, folder, max_steps=10**9, **options),
@@ -82,10 +84,15 @@ def train_trl(config, test, seconds, learning_rate, folder):
 
 @torch.inference_mode()
 def trl_rewards(trainer):
-    """From the model in memory, so that nothing depends on saving it."""
-    model = trainer.model.eval()
-    rows = (torch.tensor([ids], device=model.device) for ids in trainer.eval_dataset["chosen_ids"])
-    return np.array([model(input_ids=row, use_cache=False).logits.item() for row in rows])
+    """From the model in memory and in batches of one length, so that neither saving nor padding matters."""
+    model, rows = trainer.model.eval(), list(trainer.eval_dataset["chosen_ids"])
+    lengths, rewards = np.array([len(row) for row in rows]), np.empty(len(rows))
+    for length in np.unique(lengths):
+        same, size = np.flatnonzero(lengths == length), max(1, SCORING_TOKENS // length)
+        for batch in np.split(same, range(size, len(same), size)):
+            ids = torch.tensor([rows[index] for index in batch], device=model.device)
+            rewards[batch] = model(input_ids=ids, use_cache=False).logits[:, 0].float().cpu().numpy()
+    return rewards
 
 
 def figures(test, gaps, seconds, comparisons):
@@ -106,14 +113,18 @@ def main(arguments=None):
     parser.add_argument("--test", required=True, help="labelled comparisons that neither side trains on")
     parser.add_argument("--learning-rate", type=float, help="TRL's; by default, its own default")
     parser.add_argument("--seconds", type=float, help="TRL's time; by default, the run's total_seconds")
+    parser.add_argument("--checkpointing", action="store_true", help="for when TRL does not fit without it")
     options = parser.parse_args(arguments)
 
     config = load_config(options.run / "config.yaml")
     summary = json.loads((options.run / "summary.json").read_bytes())
     test = TextExamples(read(as_sources(options.test), config.data))
     seconds = options.seconds or summary["total_seconds"]
+    given = {"learning_rate": options.learning_rate} if options.learning_rate else {}
     with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as folder:
-        trainer, spent = train_trl(config, test.conversations, seconds, options.learning_rate, folder)
+        trainer, spent = train_trl(
+            config, test.conversations, seconds, folder, gradient_checkpointing=options.checkpointing, **given
+        )
         theirs = test.gaps(trl_rewards(trainer))
     seen = trainer.state.global_step * trainer.args.train_batch_size
     scorer = lora_rm.load(options.run)
