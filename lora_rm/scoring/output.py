@@ -9,7 +9,7 @@ from typing import Any
 
 from lora_rm.artifacts.readout import Readout
 from lora_rm.data.writing import SHEETS, Table, check_fits_workbook, open_table
-from lora_rm.display import clear_progress, show_progress
+from lora_rm.display import clear_progress, counted, show_progress
 from lora_rm.model.saving import PROBE_CONVERSATIONS
 from lora_rm.scoring.batch import score_rows
 from lora_rm.scoring.fields import AddedFields, preference_pair
@@ -58,7 +58,7 @@ class Scoring:
         """
         options, counts, fields = self.options, self.counts, AddedFields(self.options, for_sheet)
 
-        def counted() -> Iterator[CandidateRow]:
+        def scored() -> Iterator[CandidateRow]:
             flags = {name: getattr(options, name) for name in ("normalize", "explain", "worst_case")}
             for row in score_rows(self.scorer, rows, journal=journal, **flags):
                 counts.update(count_flags(row.scores), rows=1, responses=len(row.scores))
@@ -67,14 +67,12 @@ class Scoring:
                 if counts["rows"] == 1:
                     self.first_fields, self.first_added = list(row.fields), list(added)
                 if shows_progress:
-                    show_progress("Scoring", total and counts["rows"] / total, f"{counts['rows']:,} rows")
+                    show_progress("Scoring", total and counts["rows"] / total, counted(counts["rows"], "row"))
                 yield row
             clear_progress()
 
         is_grouped = options.best or options.pairs
-        choices = (
-            choose(counted(), options.worst_case) if is_grouped else (Choice(r, None) for r in counted())
-        )
+        choices = choose(scored(), options.worst_case) if is_grouped else (Choice(r, None) for r in scored())
         with open_table(options.pairs) if options.pairs else nullcontext() as pairs:
             for choice in keep_highest(self._pairing(choices, pairs) if pairs else choices, options):
                 counts["kept"] += 1
