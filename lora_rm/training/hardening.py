@@ -55,7 +55,6 @@ _FILLERS = (
 @dataclass(frozen=True, slots=True)
 class _Texts:
     question: str
-    better: str
     worse: str
     unrelated: str
     """A response to another prompt, or empty if the data has none."""
@@ -179,7 +178,7 @@ class Hardening:
         # Without a prompt, any other good response is as good an answer.
         is_unrelated = store.prompt[other] != store.prompt[index] and text_of(better.prompt).strip()
         unrelated = _reply(store.compared(other)[0]) if is_unrelated else ""
-        texts = _Texts(text_of(better.prompt[-1:]), _reply(better), _reply(worse), unrelated)
+        texts = _Texts(text_of(better.prompt[-1:]), _reply(worse), unrelated)
         edit = random.choice((*_OF_EITHER_SIDE, *_OF_THE_PREFERRED))
         takes_worse = edit in _OF_EITHER_SIDE and random.random() < 0.5
         original, number = (worse, worse_id) if takes_worse else (better, better_id)
