@@ -121,6 +121,7 @@ def test_a_router_that_subclasses_a_linear_layer_is_left_as_it_is(tmp_path, monk
     monkeypatch.setitem(
         tiny.ARCHITECTURES, "phimoe", {**tiny.ARCHITECTURES["llama"], "num_local_experts": 16}
     )
+    monkeypatch.setattr("lora_rm.model.kernels.int8.has_instructions", lambda _: True)
     settings = {"model.quantization": "none", "model.quantize_experts": False, "train.products": "int8"}
     model = tiny.make_model(tiny.make_backbone(tmp_path / "base", "phimoe"), **settings)
     test_parity.assert_same(test_parity.ours(model), test_parity.stock(model, tmp_path / "adapter"))

@@ -22,6 +22,12 @@ pytestmark = pytest.mark.slow
 INT8 = {"train.products": "int8"}
 
 
+@pytest.fixture
+def vnni(monkeypatch):
+    """Tiny int8 products are quick on any CPU."""
+    monkeypatch.setattr(int8, "has_instructions", lambda _: True)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
 def test_onednn_gives_stock_pefts_results(architecture, backbone_of, tmp_path, monkeypatch):
@@ -48,7 +54,7 @@ def test_rotating_rescues_a_row_with_a_large_channel(monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [{}, {"model.quantization": "none", "model.fused": False}], ids=str)
-def test_int8_products_are_for_training_mode_alone(backbone, settings):
+def test_int8_products_are_for_training_mode_alone(backbone, settings, vnni):
     model, exact = make_model(backbone, **settings, **INT8), ours(make_model(backbone, **settings))
     assert_same(ours(model), exact)
     rewards, gradients = ours(model.train())
@@ -58,13 +64,13 @@ def test_int8_products_are_for_training_mode_alone(backbone, settings):
     assert compute_rewards(model, sequences_for(model), 1000) == pytest.approx(exact[0], abs=1e-5)
 
 
-def test_a_tokens_int8_product_does_not_depend_on_its_batch(backbone):
+def test_a_tokens_int8_product_does_not_depend_on_its_batch(backbone, vnni):
     layer = make_model(backbone, **INT8).train().blocks[0].mlp.up_proj.base_layer
     x = torch.randn(8, 32, generator=torch.Generator().manual_seed(0)) * 10.0 ** torch.arange(8)[:, None]
     torch.testing.assert_close(layer(x)[:1], layer(x[:1]))
 
 
-def test_an_int8_run_resumes_exactly_and_differs_from_an_exact_one(backbone, tmp_path, monkeypatch):
+def test_an_int8_run_resumes_exactly_and_differs_from_an_exact_one(backbone, tmp_path, monkeypatch, vnni):
     monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
     whole = run(backbone, PAIRS, tmp_path / "whole", SAVING | INT8).folder
     crash(backbone, PAIRS, tmp_path / "broken", SAVING | INT8, step=3)
@@ -76,12 +82,20 @@ def test_an_int8_run_resumes_exactly_and_differs_from_an_exact_one(backbone, tmp
     assert not all(torch.equal(value, rounded[name]) for name, value in exact.items())
 
 
-def test_wrong_int8_operators_leave_the_products_exact(backbone, monkeypatch, caplog):
+def test_wrong_int8_operators_leave_the_products_exact(backbone, monkeypatch, caplog, vnni):
     multiply = int8.multiply
     monkeypatch.setattr(int8, "multiply", lambda *arguments: 1.1 * multiply(*arguments))
     monkeypatch.setattr(int8, "fault", int8.fault.__wrapped__)
     assert_same(ours(make_model(backbone, **INT8).train()), ours(make_model(backbone)))
-    assert "Using exact products" in caplog.text
+    assert "Using exact products and not int8 ones: their results are wrong" in caplog.text
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_a_cpu_uses_int8_products_only_with_vnni(backbone, monkeypatch, caplog, has_vnni):
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_vnni": has_vnni}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    assert bool(make_model(backbone, **INT8).int8_layers) == has_vnni
+    assert ("this CPU lacks AVX-512 VNNI" in caplog.text) != has_vnni
 
 
 @pytest.mark.parametrize("kernel", [FLASH, EFFICIENT], ids=lambda kernel: kernel.name)

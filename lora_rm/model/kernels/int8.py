@@ -82,6 +82,11 @@ def workspace_bytes(weights: int, outputs: int, device: torch.device, dtype: tor
     return weights * (size + 1 + 4 * (size < 4)) + 6 * outputs
 
 
+def has_instructions(device: torch.device) -> bool:
+    """Without VNNI, a CPU's int8 product is either done in fp32 or many times slower than that."""
+    return device.type != "cpu" or bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
 @cache
 def fault(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why int8 products cannot be used here, or None if they can."""
