@@ -16,6 +16,7 @@ from lora_rm.data.report import ReadReport
 from lora_rm.data.tokenizer import load_encoder
 from lora_rm.diagnostics.shapes import write_shape
 from lora_rm.model.device import pick_device, pick_dtype
+from lora_rm.model.kernels import int8
 from lora_rm.planning.work import matmul_rate
 from lora_rm.records import Comparison, Record, as_messages, prompt_key
 
@@ -34,6 +35,9 @@ def prepare(options, scratch):
         "data.max_length": options.max_length,
     }
     config = load_config(None, job.settings, {"data.train": options.data} if options.data else {})
+    device = pick_device(config.model)
+    if "ours-int8" in options.repeats_of and not int8.has_instructions(device):
+        raise SystemExit("ours-int8 needs a GPU or a CPU with AVX-512 VNNI. Take it out of --contenders.")
     encoder = load_encoder(config.model)
     groups = _real_groups(config.data, job.seed) if job.data else _synthetic_groups(encoder, job)
 
@@ -46,7 +50,6 @@ def prepare(options, scratch):
         job.files[size] = scratch / f"{count}.jsonl"
         job.files[size].write_text("".join(json.dumps(row) + "\n" for row in rows[:count]), encoding="utf-8")
 
-    device = pick_device(config.model)
     dtype = pick_dtype(config.model, device)
     return job, {
         "device": torch.cuda.get_device_name(device)

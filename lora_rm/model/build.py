@@ -243,9 +243,10 @@ def _explain_no_tree(model: RewardModel) -> None:
 
 def _use_int8(model: RewardModel) -> None:
     layers = install.int8_layers(model.blocks)
-    fault = int8.fault(model.device, model.dtype) if layers else "no layer has widths that suit them"
-    if not int8.has_instructions(model.device):
-        fault = "this CPU lacks AVX-512 VNNI, so they would be slower"
+    if int8.has_instructions(model.device):
+        fault = int8.fault(model.device, model.dtype) if layers else "no layer has widths that suit them"
+    else:
+        fault = "this CPU lacks AVX-512 VNNI, so they may be far slower"
     if fault:
         logger.warning("Using exact products and not int8 ones: %s.", fault)
     else:

@@ -45,6 +45,14 @@ def test_a_slice_keeps_a_prompt_together_and_leaves_out_what_trl_would_drop(benc
     assert [row["rejected"][0]["content"] for row in taken] == [*"abcdabcd"]
 
 
+def test_int8_without_vnni_is_refused_before_any_timing(benchmark, tmp_path, monkeypatch):
+    monkeypatch.setattr("lora_rm.model.kernels.int8.has_instructions", lambda _: False)
+    output = tmp_path / "results.json"
+    with pytest.raises(SystemExit, match="VNNI"):
+        benchmark.main(["--shape", "tiny", "--output", str(output), "--contenders", "ours", "ours-int8"])
+    assert not output.exists()
+
+
 def test_steps_of_unequal_size_are_refused(benchmark, capsys):
     with pytest.raises(SystemExit):
         benchmark.parse_arguments(["--pairs-per-step", "12"])
