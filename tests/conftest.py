@@ -168,3 +168,9 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(code=code, out=output.out, err=output.err)
 
     return run
+
+
+@pytest.fixture
+def vnni(monkeypatch):
+    """Allow int8 products on any CPU, since tiny ones are quick without VNNI too."""
+    monkeypatch.setattr("lora_rm.model.kernels.int8.has_instructions", lambda _: True)

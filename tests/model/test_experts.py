@@ -117,11 +117,10 @@ def test_a_linear_router_is_frozen_and_exact_and_merges(settings, is_rounded, is
     assert lora_rm.merge_adapters(tmp_path / "run", tmp_path / "merged", dtype="float32").drift.largest < 1e-4
 
 
-def test_a_router_that_subclasses_a_linear_layer_is_left_as_it_is(tmp_path, monkeypatch):
+def test_a_router_that_subclasses_a_linear_layer_is_left_as_it_is(tmp_path, monkeypatch, vnni):
     monkeypatch.setitem(
         tiny.ARCHITECTURES, "phimoe", {**tiny.ARCHITECTURES["llama"], "num_local_experts": 16}
     )
-    monkeypatch.setattr("lora_rm.model.kernels.int8.has_instructions", lambda _: True)
     settings = {"model.quantization": "none", "model.quantize_experts": False, "train.products": "int8"}
     model = tiny.make_model(tiny.make_backbone(tmp_path / "base", "phimoe"), **settings)
     test_parity.assert_same(test_parity.ours(model), test_parity.stock(model, tmp_path / "adapter"))

@@ -22,12 +22,6 @@ pytestmark = pytest.mark.slow
 INT8 = {"train.products": "int8"}
 
 
-@pytest.fixture
-def vnni(monkeypatch):
-    """Tiny int8 products are quick on any CPU."""
-    monkeypatch.setattr(int8, "has_instructions", lambda _: True)
-
-
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
 def test_onednn_gives_stock_pefts_results(architecture, backbone_of, tmp_path, monkeypatch):

@@ -17,8 +17,7 @@ def benchmark(monkeypatch):
     return module
 
 
-def test_every_contender_runs_on_the_same_pairs(benchmark, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("lora_rm.model.kernels.int8.has_instructions", lambda _: True)
+def test_every_contender_runs_on_the_same_pairs(benchmark, tmp_path, capsys, vnni):
     output = tmp_path / "results.json"
     sizes = "--shape tiny --steps 1 --pairs-per-step 8 --prompt-tokens 8 --response-tokens 8 --repeats 1"
     assert (
