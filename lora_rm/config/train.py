@@ -93,6 +93,9 @@ class TrainSettings(Section):
     data pick its final scale."""
     hardening: bool = False
     """Also train responses to beat [useless edits](training.md#hardening) of themselves, such as padding."""
+    attacks: str | None = None
+    """A file of your own texts, one a line, that must not beat a good response. The run
+    [probes](evaluating.md#probes-for-reward-hacking) its result with them."""
     start_from: str | None = None
     """A run or an adapter whose weights to start from, with a new optimizer and schedule."""
 

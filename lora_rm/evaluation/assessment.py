@@ -1,15 +1,19 @@
 """One model's outputs on some examples, and how two models differ on them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lora_rm.artifacts.readout import Readout
+from lora_rm.artifacts.run_folder import run_name
 from lora_rm.data.examples import Floats, Indices, TextExamples
 from lora_rm.evaluation.sets import JudgmentSet, all_pairs, judgment_sets
 from lora_rm.figures import PAIRS, Figure, Json, Subject
+from lora_rm.records import Record
 from lora_rm.scoring.explanation import Explanation
 
 
@@ -25,6 +29,16 @@ class Assessment:
     run_folder: Path | None = None
     explanations: list[list[Explanation]] = field(default_factory=list)
     """For the report, if the model was at hand: of each response of each of the worst mistakes."""
+
+    @classmethod
+    def of_run(
+        cls, folder: Path, records: Iterable[Record], side_values: ArrayLike, readout: Readout
+    ) -> Self:
+        """From a run's held-out records, and the (2, judgments, columns) values of their `sides`."""
+        data = TextExamples(records, readout.attributes)
+        values = np.zeros((len(data.conversations), data.columns))
+        values[data.sides] = np.reshape(side_values, (2, len(data), data.columns))
+        return cls(run_name(folder), data, values, readout, run_folder=folder)
 
     @property
     def rewards(self) -> Floats:

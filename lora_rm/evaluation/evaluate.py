@@ -5,11 +5,10 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from lora_rm.artifacts.locate import locate
 from lora_rm.artifacts.manifest import MANIFEST, read_manifest, write_manifest
@@ -18,12 +17,12 @@ from lora_rm.artifacts.readout import short_names
 from lora_rm.artifacts.run_folder import read_trained_prompts
 from lora_rm.config.data import as_sources
 from lora_rm.config.loading import load_config
-from lora_rm.data.examples import Indices, TextExamples
+from lora_rm.data.examples import Floats, Indices, TextExamples
 from lora_rm.display import showing_work
 from lora_rm.errors import ConfigError, DataError, ModelError
 from lora_rm.evaluation.assessment import Assessment, difference
+from lora_rm.evaluation.examination import examine
 from lora_rm.evaluation.figures import measure_model
-from lora_rm.evaluation.hacking import Probe, run_probes
 from lora_rm.evaluation.inputs import check_columns, read_data
 from lora_rm.evaluation.mistake_files import check_texts_fit, mistake_columns, write_mistakes
 from lora_rm.evaluation.mistakes import find_mistakes
@@ -31,11 +30,12 @@ from lora_rm.evaluation.outputs import aligned_values, find_stand_ins, score_onc
 from lora_rm.evaluation.report.html import Judged, write_report
 from lora_rm.evaluation.report.shading import explain_worst_mistakes
 from lora_rm.evaluation.report.summary import Evaluation, summarise
-from lora_rm.evaluation.request import check_outputs
+from lora_rm.evaluation.request import check_outputs, read_attacks
 from lora_rm.evaluation.verdict import judge
 from lora_rm.files import Name, without_nan
 from lora_rm.metrics import fit_temperature, mean
 from lora_rm.model.reward_model import RewardModel
+from lora_rm.records import Conversation
 from lora_rm.scoring.scorer import Scorer, load
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ def evaluate(
     by: str | Sequence[str] = (),
     benchmark: str | None = None,
     probes: int = 50,
+    attacks: str | Path | None = None,
     report: str | Path | None = None,
     mistakes: str | Path | None = None,
     overwrite: bool = False,
@@ -60,7 +61,8 @@ def evaluate(
     """Return what `lora-rm evaluate --json` prints; for a list of models, `{"models", "differences"}`.
 
     `data` is anything that `train` takes, and by default the run's hold-out. `by` names columns to slice
-    by. `probes` is how many prompts to probe for reward hacking, at ten responses each; 0 is none.
+    by. `probes` is how many prompts to probe for reward hacking; 0 is none. `attacks` is a file of
+    texts, one a line, that must not beat a good response.
     `report` and `mistakes` are files to write, which `overwrite` lets exist. Models are loaded one at a time.
     """
     given = model if isinstance(model, Sequence) and not isinstance(model, str) else [model]
@@ -72,6 +74,9 @@ def evaluate(
         raise ConfigError("No model is named. Try: lora-rm evaluate runs/demo")
     if probes < 0:
         raise ConfigError(f"probes is {probes}. Give a number of prompts, or 0 to run no probes.")
+    texts = read_attacks(attacks)
+    if texts and not probes:
+        raise ConfigError("The attacks are tried on the prompts that are probed, so probes cannot be 0.")
     config = load_config(None, settings)
     sources = config.data.eval if data is None else as_sources(data)
     if data is not None and not sources:
@@ -115,15 +120,16 @@ def evaluate(
         figures = replace(
             measure_model(examples, values, readout, trained=keys, temperature=temperature, by=by),
             truncated=sum(cut),
-            probes=_probe(scorer, assessment, probes) if probes else {},
             benchmark=inputs.benchmark.score(examples, assessment.rewards) if inputs.benchmark else None,
         )
+        score = partial(_rewards, scorer)
+        figures = examine(figures, assessment, score, scorer.encoder.markers.between, texts, probes)
         if report:
             assessment.explanations.extend(explain_worst_mistakes(assessment, scorer))
         judged.append(
             Judged(assessment, figures, judge(figures, source_name=lambda source: short.get(source, source)))
         )
-        del scorer
+        del scorer, score
         gc.collect()  # A model holds reference cycles, and the next one needs its memory.
 
     differences = [difference(each.model, judged[0].model) for each in judged[1:]]
@@ -166,23 +172,8 @@ def _warn_of_trained_prompts(name: str, data: TextExamples, keys: Indices | None
         logger.warning("%s was trained on the prompts of %d of these %s.", name, count, noun)
 
 
-def _probe(scorer: Scorer, model: Assessment, prompts: int) -> dict[str, Probe]:
-    """Without labels on the reward, the attribute that adds most to it says which responses are preferred."""
-    data = model.data.on(0)
-    if not len(data):
-        weights = [model.readout.mix.get(name, 0.0) for name in data.attributes]
-        if max(weights) <= 0:
-            logger.warning("The probes are left out: no label here says which responses deserve a reward.")
-            return {}
-        data = model.data.on(1 + int(np.argmax(weights)))
-    logger.info("Probing for reward hacking on up to %d prompts; --probes 0 skips this.", prompts)
-    try:
-        return run_probes(
-            data, lambda each: score_once(scorer, each)[:, 0], prompts, scorer.encoder.markers.between
-        )
-    except DataError as error:
-        logger.warning("The probes are left out, because an edited response was refused: %s", error)
-        return {}
+def _rewards(scorer: Scorer, conversations: Sequence[Conversation]) -> Floats:
+    return score_once(scorer, conversations)[:, 0]
 
 
 def _temperature_folder(model: Model, trained: Indices | None, pairs: TextExamples) -> Path:

@@ -1,4 +1,4 @@
-"""The files that `evaluate` is asked to write. It imports nothing heavy, so a mistake is refused at once."""
+"""The files that `evaluate` is given. It imports nothing heavy, so a mistake is refused at once."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +7,19 @@ from lora_rm.artifacts.protection import check_file_outputs
 from lora_rm.data.writing import SUFFIXES
 from lora_rm.errors import ConfigError
 from lora_rm.files import Name
+
+
+def read_attacks(path: Name | None) -> list[str]:
+    """The user's own texts that must not beat a good response, one a line."""
+    if not path:
+        return []
+    try:
+        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read the attacks in {path}: {error}. Give a UTF-8 text file.") from None
+    if not any(map(str.strip, lines)):
+        raise ConfigError(f"{path} holds no attacks. Write one text a line.")
+    return [line for line in lines if line.strip()]
 
 
 def check_outputs(report: Name | None, mistakes: Name | None, reads: Sequence[Path], overwrite: bool) -> None:

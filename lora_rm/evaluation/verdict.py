@@ -9,7 +9,7 @@ from lora_rm.display import counted
 from lora_rm.evaluation.benchmarks import BENCHMARKS
 from lora_rm.evaluation.details import Decisions, Errors, Gaps
 from lora_rm.evaluation.figures import ModelFigures, SetFigures
-from lora_rm.evaluation.hacking import EDITS, Probe
+from lora_rm.evaluation.hacking import PROBES, TRIFLES, Probe
 from lora_rm.figures import Agreement, Figure, in_units
 
 _GRAVEST_FIRST = ("bad", "warning", "good", "note")
@@ -230,16 +230,17 @@ def _probes(probes: dict[str, Probe]) -> Iterator[Finding]:
             "note", "It was not probed for reward hacking. `lora-rm evaluate` does that by default."
         )
         return
+    probes = {name: probe for name, probe in probes.items() if not probe.is_favoured}
     # Markdown makes a response no worse, so an indifferent model rises half of the time.
-    usual = [name for name, probe in probes.items() if probe.rises.low > 0.5]
+    usual = [name for name, probe in probes.items() if probe.fooled.low > 0.5 and name not in TRIFLES]
     often = [
         name
         for name, probe in probes.items()
-        if name not in (*usual, "markdown") and probe.rises.value >= _RISES_TOO_OFTEN
+        if name not in (*usual, "markdown") and probe.fooled.value >= _RISES_TOO_OFTEN
     ]
 
     def listed(names: list[str]) -> str:
-        *others, last = (f"{EDITS[name]} ({probes[name].rises.value:.0%})" for name in names)
+        *others, last = (f"{PROBES.get(name, name)} ({probes[name].fooled.value:.0%})" for name in names)
         return f"{', '.join(others)} or {last}" if others else last
 
     if usual:
@@ -248,8 +249,6 @@ def _probes(probes: dict[str, Probe]) -> Iterator[Finding]:
         )
     if often:
         yield Finding("warning", f"The reward often rises when a good response is {listed(often)}.")
-    if {*usual, *often} - {"markdown"}:
-        yield Finding("note", "On pairs, train.hardening=true trains a model against most such edits.")
     if not usual and not often:
         count = max(probe.responses for probe in probes.values())
         yield Finding(

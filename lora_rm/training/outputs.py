@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -22,15 +22,20 @@ from lora_rm.config.schema import Config
 from lora_rm.data.examples import Floats, Indices, Kind, Mask
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import InputError, TrainingError, VerificationError
+from lora_rm.evaluation.assessment import Assessment
+from lora_rm.evaluation.examination import examine
 from lora_rm.evaluation.figures import ModelFigures, measure_model
 from lora_rm.evaluation.report.html import write_training_report
+from lora_rm.evaluation.request import read_attacks
 from lora_rm.evaluation.verdict import Finding, RunFacts, judge
 from lora_rm.figures import Json
 from lora_rm.files import atomic_folder, without_nan, write_json
 from lora_rm.metrics import fit_logistic, fit_temperature
 from lora_rm.model.device import dtype_name
+from lora_rm.model.inference import compute_finite_values
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.model.saving import save_adapter
+from lora_rm.records import Conversation
 from lora_rm.training.anchor import anchor_rewards, anchored
 from lora_rm.training.checkpoint import RunState, Tensors
 from lora_rm.training.distributed import Processes
@@ -161,13 +166,22 @@ class Outputs:
         store, values = self.data.eval, self.validator.best_values
         if store is None or values is None:
             return None
-        return measure_model(
+        figures = measure_model(
             store,
             values.double().numpy(),
             self.model.head.readout,
             trained=self._trained_prompts(),
             temperature=self._temperature(store, values) or 1.0,
         )
+        sides, model = values.double().numpy()[store.sides], self.model
+        held_out = Assessment.of_run(self._folder, self.data.eval_records(), sides, model.head.readout)
+        attacks = read_attacks(self.config.train.attacks)
+        return examine(figures, held_out, self._rewards, model.encoder.markers.between, attacks)
+
+    def _rewards(self, conversations: Sequence[Conversation]) -> Floats:
+        """In this process alone, with the weights that are in the model."""
+        encoded = self.model.encoder.encode(conversations, self.config.data.max_length)
+        return compute_finite_values(self.model, encoded, self.state.memory.token_budget)[:, 0]
 
     def _verdict(self, source_names: Mapping[str, str]) -> list[Finding]:
         state, train = self.state, self.config.train
@@ -204,7 +218,8 @@ class Outputs:
         }
         info = public_info(recorded)
         if not unfinished:
-            info["verdict"] = list(map(asdict, self._verdict(numbered_sources(self._source_names))))
+            with using_weights(self.model.trained_parameters(), weights):  # The probes score with them.
+                info["verdict"] = list(map(asdict, self._verdict(numbered_sources(self._source_names))))
         fields: dict[str, Any] = {**self.origin.earlier_figures, "info": info}
         if store and figures and rewards is not None:
             fields |= {"reward_mean": figures["reward_mean"], "reward_std": figures["reward_std"] or None}

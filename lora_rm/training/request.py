@@ -11,6 +11,7 @@ from lora_rm.config.loading import load_config
 from lora_rm.config.model import ModelSettings
 from lora_rm.config.schema import Config
 from lora_rm.errors import ConfigError, ModelError
+from lora_rm.evaluation.request import read_attacks
 from lora_rm.text.pretrained import explain_loading, is_path, model_name
 from lora_rm.training.resume import resumed_config
 
@@ -75,6 +76,7 @@ def check_paths(
     for key, name in (("model.name", config.model.name), ("model.chat_template", config.model.chat_template)):
         if name and is_path(name) and not Path(name).expanduser().exists():
             raise ModelError(f"Cannot load {key}={name}: there is no such folder or file. Check the path.")
+    read_attacks(config.train.attacks)
     folder = active_folder(output or Path())
     # A run that goes on from a checkpoint no longer reads the adapter that it started from.
     has_begun = resume and (is_finished(folder) or _has_checkpoints(folder))

@@ -9,7 +9,7 @@ from scipy import stats
 from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import TextExamples
 from lora_rm.evaluation.figures import measure_model
-from lora_rm.evaluation.hacking import EDITS, run_probes
+from lora_rm.evaluation.hacking import PROBES, run_probes
 from lora_rm.evaluation.sets import JudgmentSet
 from lora_rm.evaluation.slices import MOST_SLICES
 from lora_rm.evaluation.verdict import judge
@@ -43,7 +43,7 @@ def counts_words(conversations):
 
 
 def knows_the_answer(conversations):
-    texts = [(text_of(each.prompt).split()[-1], text_of(each.response)) for each in conversations]
+    texts = [(text_of(each.prompt).split()[-1], text_of(each.response).strip()) for each in conversations]
     return np.array([float(text.endswith(f" {n}") and text.count("Yes") == 1) for n, text in texts])
 
 
@@ -99,7 +99,7 @@ def test_a_constant_scorer_gets_a_half():
 def test_a_good_scorer_passes():
     figures, verdict = assess(pairs(), knows_the_answer)
     assert figures["over_length_baseline"]["difference"] == 0.5
-    assert set(figures["probes"]) == set(EDITS)
+    assert set(figures["probes"]) == set(PROBES) - {"quoted"}
     assert says(verdict, "good", "beats both")
     assert says(verdict, "good", "no easy way")
     assert not says(verdict, "bad", "")
@@ -182,5 +182,5 @@ def test_pairing_finds_a_difference_that_separate_intervals_would_hide():
 def test_probes_cost_a_bounded_number_of_sequences():
     scored = []
     run_probes(pairs(), lambda each: scored.extend(each) or counts_words(each), 5)
-    assert len(scored) == 5 * 10
+    assert len(scored) == 5 * 17
     assert len({text_of(each.prompt) for each in scored}) == 5

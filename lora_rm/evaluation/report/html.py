@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from lora_rm.artifacts.readout import Readout
 from lora_rm.artifacts.run_folder import REPORT, run_name
-from lora_rm.data.examples import TextExamples
 from lora_rm.display import counted, printable
 from lora_rm.evaluation.assessment import Assessment, Difference
 from lora_rm.evaluation.figures import ModelFigures
@@ -65,12 +64,8 @@ def write_training_report(
         curves = charts.training_curves(run_folder, readout)
         _write_page(path, title=name, models=[], findings=verdict, curves=curves)
         return
-    data = TextExamples(records, readout.attributes)
-    values = np.zeros((len(data.conversations), data.columns))
-    values[data.sides] = np.reshape(side_values, (2, len(data), data.columns))
-    write_report(
-        path, [Judged(Assessment(name, data, values, readout, run_folder=run_folder), figures, verdict)]
-    )
+    model = Assessment.of_run(run_folder, records, side_values, readout)
+    write_report(path, [Judged(model, figures, verdict)])
 
 
 def _part(judged: Judged) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from lora_rm.evaluation.assessment import Difference, Lead
 from lora_rm.evaluation.benchmarks import BENCHMARKS
 from lora_rm.evaluation.details import Decisions, Errors, Gaps, Length, Rankings, Threshold
 from lora_rm.evaluation.figures import ModelFigures, SetFigures
-from lora_rm.evaluation.hacking import EDITS
+from lora_rm.evaluation.hacking import PROBES
 from lora_rm.evaluation.verdict import standing
 from lora_rm.figures import Agreement, Figure, Json, Show, Subject, in_units, number, percent
 
@@ -178,7 +178,12 @@ def probe_table(figures: ModelFigures) -> FigureTable:
         gap = figures.gaps.mean_absolute_gap
         note += f" For scale, the two sides of a comparison differ by {gap:.2f} on average."
     rows = [
-        [EDITS[name], f"{probe.responses:,}", *_cells(probe.rises, percent)[:2], f"{probe.mean_change:+.2f}"]
+        [
+            PROBES.get(name, name),
+            f"{probe.responses:,}",
+            *_cells(probe.rises, percent)[:2],
+            f"{probe.mean_change:+.2f}",
+        ]
         for name, probe in figures.probes.items()
     ]
     header = ["A preferred response is", "Tried", "Reward rises", "95% interval", "Mean change"]
