@@ -30,6 +30,8 @@ OTHERS = {
     "cp1251": "Посылка придёт завтра.",
     "cp932": "ソフトを更新してください。",
     "gbk": "您的订单明天送到。",
+    "cp850": "Le fichier est défini par la règle.",
+    "cp1257": "Iš viršaus žemyn.",
     "mac-roman": "Welche Größe hätten Sie gern? Schöne Grüße.",
 }
 FORMS = {
@@ -74,6 +76,12 @@ def test_bad_bytes_cost_a_utf8_file_only_their_rows(path, text):
     write(path, ["D\udce9j\udce0 vu, d\udce9sol\udce9.", text], "utf-8")
     bad, good = scan_rows(as_sources(path)[0])
     assert (bad.fields, good.fields["note"]) == ({}, text)
+    with pytest.raises(DataError, match=r"0xE9 after .*data\.encoding"):
+        notes_in(path)
+
+
+def test_a_bad_byte_beside_the_only_accent_is_refused(path):
+    write(path, ["Un café, d\udce9solation."], "utf-8")
     with pytest.raises(DataError, match=r"0xE9 after .*data\.encoding"):
         notes_in(path)
 
