@@ -104,7 +104,7 @@ def fit_logistic(values: ArrayLike, labels: ArrayLike) -> tuple[float, float]:
     value, label = _columns(values, labels)
     centre, spread, good = value.mean(), value.std() or 1.0, label.sum()
     design = np.stack([np.ones(len(value)), (value - centre) / spread])
-    target = np.where(label == 1, (good + 1) / (good + 2), 1 / (len(label) - good + 2))
+    target = label * (good + 1) / (good + 2) + (1 - label) / (len(label) - good + 2)
 
     def loss(line: Floats) -> tuple[float, Floats]:
         log_odds = line @ design

@@ -17,6 +17,8 @@ Message = dict[str, Any]
 Text = str | Sequence[Mapping[str, Any]]
 """A prompt or a response as users give it: a string or a list of chat messages."""
 ROLE_KEYS = ("role", "from", "speaker")
+JUDGE = "model_labelled_by"
+"""The column of a record that names the model whose labels it holds."""
 CALL_TEXT = "call_text"
 """The key of a ShareGPT call as it was written, for chat templates that have no tool calls."""
 
@@ -40,7 +42,7 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """A judgment of one response alone: good (1) or bad (0), or a rating in the user's own units."""
+    """A judgment of one response alone: the chance that it is good, or a rating in the user's own units."""
 
     response: int
     kind: Literal["good_bad", "rating"]
@@ -81,6 +83,11 @@ class Record:
     """Its prompt has too many responses to be held out whole, so the response decides its side."""
     group: int | None = None
     """The key of what it is held out with, if that is given: by `data.hold_out_by`, or in a hold-out file."""
+
+    @property
+    def judge(self) -> str:
+        """Empty for people's labels."""
+        return str(self.columns.get(JUDGE) or "")
 
     def conversations(self) -> list[Conversation]:
         return [Conversation(self.prompt, response, self.template_kwargs) for response in self.responses]

@@ -132,6 +132,9 @@ def _table_rows(manifest: Manifest, base: str) -> Iterator[tuple[str, str]]:
     for split, label in (("train", "Training data"), ("eval", "Held-out data")):
         if counts := (info.get("data") or {}).get(split):
             yield label, f"{_examples(counts)} on {counts['prompts']:,} prompts"
+    for part in merge["members"] if merge else [info]:
+        for name, count in (part.get("data") or {}).get("judges", {}).items():
+            yield "Judge", f"{count:,} of the training examples are model-labelled by {code(name)}"
     yield from _figure_rows(info, manifest.readout)
     if manifest.reward_mean is not None and manifest.reward_std is not None:
         yield "Reward mean and deviation", f"{manifest.reward_mean:.4g} and {manifest.reward_std:.4g}"

@@ -62,7 +62,7 @@ def public_info(info: Mapping[str, Any]) -> dict[str, Any]:
     public = listed(info, ("data_fingerprint", "imported_from", "caveats", "verdict"))
     if data := info.get("data"):
         splits = {split: listed(data[split]) for split in ("train", "eval") if data.get(split)}
-        public["data"] = listed(data) | splits
+        public["data"] = listed(data, ("judges",)) | splits
     if metrics := info.get("metrics"):
         names = [*metrics.get("sources", ()), *(each["source"] for each in metrics.get("labels", ()))]
         public["metrics"] = _public_metrics(metrics, numbered_sources(names))

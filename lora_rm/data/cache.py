@@ -79,6 +79,7 @@ class Entry:
         index = read_json(folder / "index.json")
         self.report = ReadReport.from_json(index["report"])
         self.dropped: dict[str, int] = index["dropped"]
+        self.judged: dict[str, list[int]] = index["judged"]
         self.content: str = index["content"]
         self.notices: list[Notice] = index["notices"]
         self.tokens: NDArray[np.int32] = _map(folder, "tokens")
@@ -274,7 +275,7 @@ def _build(
             show_progress(f"Encoding {batch[0].source}", None, f"{report.rows:,} rows so far")
         clear_progress()
     index = {"report": report.to_json(), "dropped": writer.dropped, "content": writer.content.hexdigest()}
-    write_json(folder / "index.json", index | {"notices": notices})
+    write_json(folder / "index.json", index | {"notices": notices, "judged": writer.judged})
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -299,6 +300,7 @@ class _Writer:
         self, folder: Path, stack: ExitStack, encoder: ConversationEncoder, settings: DataSettings
     ) -> None:
         self.dropped: Counter[str] = Counter()
+        self.judged: dict[str, list[int]] = {}
         self.content = hashlib.blake2b(digest_size=16)
         self._encoder, self._settings, self._attributes = encoder, settings, settings.attributes()
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
@@ -368,6 +370,8 @@ class _Writer:
         self.content.update(self._append("judgments", judgments))
         self._append("ties", links.ties(number))
         self._counts["records"] += 1
+        if record.judge:
+            self.judged.setdefault(record.judge, []).append(number)
         comparisons = [
             (c.chosen, c.rejected, c.probability, c.margin, c.weight, c.attribute) for c in record.comparisons
         ]

@@ -23,7 +23,7 @@ class Kind(IntEnum):
     """What a judgment's `value` means."""
 
     GOOD_BAD = 0
-    """1 for a good response, and 0 for a bad one."""
+    """The chance that the response is good. People's labels are 1 or 0."""
     RATING = 1
     """A number in the source's own units."""
     COMPARISON = 2
@@ -130,6 +130,8 @@ class Examples:
 
     groups: Groups
     """By record."""
+    judged: dict[str, list[int]]
+    """The numbers of the model-labelled records, by judge."""
 
     def __init__(
         self,
@@ -206,6 +208,21 @@ class Examples:
     @property
     def is_label(self) -> Mask:
         return np.not_equal(self.kind, Kind.COMPARISON)
+
+    @property
+    def is_good(self) -> Mask:
+        """Of good/bad labels, which may be soft."""
+        return np.greater(self.value, 0.5)
+
+    @property
+    def is_model_labelled(self) -> Mask:
+        return np.isin(self.record, [number for own in self.judged.values() for number in own])
+
+    def judges(self) -> dict[str, int]:
+        """How many of the examples each judge labelled."""
+        records = self.record[self.is_example]
+        counts = {name: int(np.isin(records, own).sum()) for name, own in self.judged.items()}
+        return {name: count for name, count in counts.items() if count}
 
     @property
     def decided(self) -> Mask:
@@ -291,16 +308,20 @@ class Examples:
 
     def implied_comparisons(self) -> Self:
         """From one column's labels: every two of a record that differ. k labels' weigh at most k / 2."""
-        found = [np.empty((3, 0), np.int64)]
+        found, is_thumb = [np.empty((3, 0), np.int64)], self.kind == Kind.GOOD_BAD
+        levels = np.where(is_thumb, self.is_good, self.value)
         for own in positions_by_key(self.record).values():
             if len(own) > 1:
-                value, ids = self.value[own], self.response[own]
+                value, ids = levels[own], self.response[own]
                 better, worse = np.nonzero((value[:, None] > value) & (ids[:, None] != ids))
                 found.append(np.stack([own[better], own[worse], np.full(len(better), len(own) - 1)]))
         better, worse, others = np.concatenate(found, axis=1)
         pairs = self.select(better)
         table = pairs.judgments
-        table["kind"], table["value"], table["is_implied"] = Kind.COMPARISON, 1.0, True
+        # Soft labels give a soft comparison: the chance that the first is the good one, if only one is.
+        good, bad = (np.where(is_thumb, self.value, hard)[at] for hard, at in ((1, better), (0, worse)))
+        table["value"] = good * (1 - bad) / (good * (1 - bad) + bad * (1 - good))
+        table["kind"], table["is_implied"] = Kind.COMPARISON, True
         table["other"] = self.response[worse]
         table["weight"] = np.minimum(pairs.weight, self.weight[worse]) / others
         return pairs
@@ -334,6 +355,7 @@ class TextExamples(Examples):
     ) -> None:
         """Without `keep_text`, memory holds numbers alone, and there are no `records` or `conversations`."""
         self.records: list[Record] = []
+        self.judged = {}
         sources: dict[str, int] = {}
         judgments, ties, responses, count = bytearray(), bytearray(), array("q"), 0
         for number, record in enumerate(records):
@@ -348,6 +370,8 @@ class TextExamples(Examples):
             judgments += judgments_of(record, number, links.prompt, ids, attributes, source).tobytes()
             ties += links.ties(number).tobytes()
             count += len(record.responses)
+            if record.judge:
+                self.judged.setdefault(record.judge, []).append(number)
             if keep_text:
                 self.records.append(record)
         self.groups = find_groups(np.frombuffer(ties, TIE))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lora_rm.records import Comparison, Record
+from lora_rm.records import JUDGE, Comparison, Record
 
 _DEFAULTS = {"margin": 0.0, "weight": 1.0, "probability": 1.0, "attribute": ""}
 
@@ -32,4 +32,5 @@ def export_pair(record: Record, comparison: Comparison) -> dict[str, Any]:
         "rejected": record.responses[comparison.rejected],
         **strength_fields(comparison),
         **template_fields(record),
+        **({JUDGE: record.judge} if record.judge else {}),
     }

@@ -15,7 +15,7 @@ from lora_rm.data.report import ReadReport
 from lora_rm.data.scales import Column
 from lora_rm.data.sources.rows import Row
 from lora_rm.errors import DataError
-from lora_rm.records import Label, Record, text_of
+from lora_rm.records import JUDGE, Label, Record, text_of
 
 ALONE = "no other response to compare with"
 
@@ -108,9 +108,21 @@ class Gathering:
                 rated.labels[name] = [float((mark.value > 0) != mark.lower_is_better) for mark in marks]
                 for mark, is_good in zip(marks, rated.labels[name], strict=True) if not name else ():
                     self._report.count_verdict(canonical(mark.written), "good" if is_good else "bad")
+        self._add_chances(rows)
         if self.kinds == {"": "good_bad"}:
             self._report.format = self._report.format.replace("ratings", "thumbs")
         return rows
+
+    def _add_chances(self, rows: list[_Rated]) -> None:
+        """Beside people's ratings, a judge's bad is their lowest and its good is their highest."""
+        for name in dict.fromkeys(name for rated in rows for name in rated.item.chances):
+            low, high = 0.0, 1.0
+            if self.kinds.setdefault(name, "good_bad") == "rating":
+                ratings = [value for rated in rows for value in rated.labels.get(name, ())]
+                low, high = min(ratings), max(ratings)
+            for rated in rows:
+                if name in rated.item.chances:
+                    rated.labels[name] = [low + (high - low) * rated.item.chances[name]]
 
     def _usable(self, rows: list[_Rated]) -> list[_Rated]:
         kept, seen = [], set()
@@ -161,11 +173,12 @@ class Gathering:
         by_rater = {*self.kinds.values()} != {"good_bad"} or "group" in self._source.columns
         if rows and not by_rater:
             self._report.columns.pop("group", None)
-        prompts: dict[tuple[int, bool], dict[tuple[str, int | None], list[_Rated]]] = {}
+        prompts: dict[tuple[int, bool], dict[object, list[_Rated]]] = {}
         for rated in rows:
             item, is_ranked = rated.item, rated.item.rank is not None
             groups = prompts.setdefault((context_identity(item), is_ranked), {})
-            groups.setdefault((item.group if by_rater or is_ranked else "", item.held_with), []).append(rated)
+            rater = item.group if by_rater or is_ranked else ""
+            groups.setdefault((rater, item.columns.get(JUDGE), item.held_with), []).append(rated)
         for (_, is_ranked), groups in prompts.items():
             own, largest = (
                 [rated for group in groups.values() for rated in group],
@@ -231,5 +244,7 @@ class Gathering:
 def _score(rated: _Rated) -> float | None:
     if rated.item.rank is not None:
         return -rated.item.rank
+    if "" in rated.item.chances:  # A chance of 0.99 does not beat one of 0.98.
+        return float(rated.item.chances[""] > 0.5)
     values = rated.labels.get("")
     return sum(values) / len(values) if values else None

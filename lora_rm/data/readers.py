@@ -107,6 +107,8 @@ class Candidates:
     """In the row's order; a chosen response comes before a rejected one."""
     single: bool
     """The row has one response, and not a list that happens to hold one."""
+    columns: Fields
+    """The row's other short values."""
 
 
 class CandidateReader:
@@ -119,21 +121,23 @@ class CandidateReader:
         self._readers: dict[object, FileReader] = {}
 
     def read(self, row: Row) -> Candidates:
-        items, mapping = [], Mapping()
         try:
-            for made in apply_function(row.fields, self.source):
-                file_reader = self._reader_for(made, row.tabular)
-                for reader, fields in file_reader.plain_rows([made]):
-                    flat, mapping = reader.flat(fields), reader.mapping
-                    items.append(reader.texts(flat, reader.entries(flat)))
-            if not items:
-                raise Skip("there is nothing to score in this row.")
+            return self.of(row.fields, row.tabular)
         except (DataError, Skip) as error:
             raise DataError(f"{row.where}: {error}") from error.__cause__
+
+    def of(self, row: Fields, tabular: bool) -> Candidates:
+        items, mapping, columns = [], Mapping(), {}
+        for made in apply_function(row, self.source):
+            for reader, fields in self._reader_for(made, tabular).plain_rows([made]):
+                flat, mapping, columns = reader.flat(fields), reader.mapping, reader.short_columns(fields)
+                items.append(reader.texts(flat, reader.entries(flat)))
+        if not items:
+            raise Skip("there is nothing to score in this row.")
         found = [
             Conversation(item.prompt, side, item.template_kwargs) for item in items for side in item.responses
         ]
-        return Candidates(found, single=mapping.shape == "labelled" and len(items) == 1)
+        return Candidates(found, mapping.shape == "labelled" and len(items) == 1, columns)
 
     def _reader_for(self, fields: Fields, tabular: bool) -> FileReader:
         key = (tuple((name, _kind(value)) for name, value in fields.items()), tabular)

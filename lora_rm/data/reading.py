@@ -25,6 +25,7 @@ from lora_rm.data.formats.values import (
     lookup,
 )
 from lora_rm.data.gathering import ALONE, Gathering
+from lora_rm.data.judged import JudgedReader, attributes_of, is_judged
 from lora_rm.data.mistakes import mistakes_reader
 from lora_rm.data.names import is_called
 from lora_rm.data.readers import LEFT_OUT, FileReader, apply_function
@@ -134,7 +135,7 @@ class _Reading:
         if not made:
             return None
         given = Sample(made, head[0].tabular), self.source, self.settings, self.report
-        reader = mistakes_reader(*given) or FileReader(*given)
+        reader = mistakes_reader(*given) or (JudgedReader if is_judged(made[0]) else FileReader)(*given)
         reader.describe()
         self.columns |= dict.fromkeys(reader.sample.paths(reader.mapping))
         for role in ("score", "scores", "rank", "ranks", "winner", "attributes"):
@@ -204,8 +205,8 @@ class _Reading:
         records, is_gathered = [], False
         for item in items:
             item.held_with = held_with
-            self.attributes.update(item.marks, (each.attribute for each in item.comparisons))
-            if item.rank is not None or item.marks:
+            self.attributes |= attributes_of(item)
+            if item.rank is not None or item.marks or item.chances:
                 self.gathering.add(item, row)
                 is_gathered = True
             elif item.stored:

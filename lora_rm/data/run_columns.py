@@ -9,12 +9,13 @@ from typing import Any
 
 from lora_rm.config.data import DataSettings, Source
 from lora_rm.config.loading import run_config
-from lora_rm.data import names
+from lora_rm.data import judged, names
 from lora_rm.data.detection.proposal import detect
 from lora_rm.data.detection.sample import Sample
 from lora_rm.data.formats.mapping import LABEL_ROLES, TEXT_ROLES, Mapping, as_arguments, ask
 from lora_rm.data.reading import SAMPLE_ROWS
 from lora_rm.data.report import ReadReport
+from lora_rm.data.sources.locate import is_dataset
 from lora_rm.data.sources.stream import scan_rows
 from lora_rm.errors import InputError
 from lora_rm.files import read_json, write_json
@@ -46,6 +47,23 @@ def is_stream(source: Source) -> bool:
 def may_guess(source: Source) -> bool:
     """Whether no format or columns are set, and the source can be read twice."""
     return not (source.format or source.columns or is_stream(source))
+
+
+def with_criteria(settings: DataSettings) -> DataSettings:
+    """A judge's criteria are attributes, unless the settings say otherwise."""
+    sources = list(map(settings.resolve, settings.train))
+    if settings.labels != "all" or any("attributes" in source.columns for source in sources):
+        return settings
+    found: list[str] = []
+    for source in sources:
+        if is_stream(source) or (source.rows is None and is_dataset(source)):
+            continue
+        for row in islice(scan_rows(source), 1):
+            if judged.is_judged(row.fields):
+                found += judged.with_stored_settings(source, row.fields).named_columns("attributes")
+                found += judged.criteria_in(row.fields)
+    columns = settings.columns | {"attributes": list(dict.fromkeys(found))}
+    return settings.changed(columns=columns) if found else settings
 
 
 def run_sources(run: Path) -> Iterator[Source]:

@@ -16,6 +16,7 @@ from lora_rm.records import digest
 logger = logging.getLogger(__name__)
 
 SHARED = "shared with the held-out data"
+BESIDE = "model-labelled, in a hold-out of people's labels"
 UNKNOWN = "new to the resumed run"
 _FEW_GROUPS = 10
 
@@ -52,11 +53,13 @@ def divide(data: Examples, settings: DataSettings, seed: int, earlier: EarlierSp
             is_held = _continued(data, earlier, settings.eval_fraction, seed)
         _warn_of_few_groups(data, is_held, earlier)
 
+    is_beside = is_held & ~is_yardstick(data, is_held if settings.eval else None)
+    is_held = is_held & ~is_beside
     is_trained = ~is_held & ~data.is_implied
     held_records = data.record[is_held]
     is_shared = data.groups.beside(held_records)[data.record] | _opens(data, held_records)
     left_out: dict[str, dict[str, int]] = {name: {} for name in data.source_names}
-    for reason, is_left in ((SHARED, is_shared), (UNKNOWN, is_unknown)):
+    for reason, is_left in ((BESIDE, is_beside), (SHARED, is_shared), (UNKNOWN, is_unknown)):
         for name, part in data.select(is_trained & is_left).examples().by_source().items():
             left_out[name][reason] = len(part)
             logger.info("%s: not training on %s examples, which are %s.", name, f"{len(part):,}", reason)
@@ -66,11 +69,22 @@ def divide(data: Examples, settings: DataSettings, seed: int, earlier: EarlierSp
     return Split(is_trained, is_held, left_out)
 
 
+def is_yardstick(data: Examples, within: Mask | None = None) -> Mask:
+    """The judgments that a run is judged on: people's, unless only a judge's are enough to measure with."""
+    by_people = ~data.is_model_labelled
+    groups = data.group[by_people if within is None else by_people & within]
+    return by_people if len(np.unique(groups)) >= _FEW_GROUPS else np.ones(len(data), bool)
+
+
 def held_out(data: Examples, fraction: float, seed: int) -> Mask:
     """The judgments that a new run holds out."""
     is_free = _may_be_held(data)
+    if data.judged and is_free.any():
+        # People's labels make up for the judge's share, with up to half of theirs.
+        fraction = min(fraction * data.is_example.sum() / is_free.sum(), max(fraction, 0.5))
     is_thumb = is_free & (data.kind == Kind.GOOD_BAD) & (data.judgments["column"] == 0)
-    classes = [keys for value in (0, 1) for keys in _groups_by_source(data, is_thumb & (data.value == value))]
+    sides = is_thumb & ~data.is_good, is_thumb & data.is_good
+    classes = [keys for side in sides for keys in _groups_by_source(data, side)]
     return among(data.group, hold_out(_groups_by_source(data, is_free), fraction, seed, classes))
 
 
@@ -114,7 +128,7 @@ def _opens(data: Examples, records: Keys) -> Mask:
 def _may_be_held(data: Examples) -> Mask:
     """The examples, but for a common opening's: the conversations that go on from it would give it away."""
     is_opening = _opens(data, data.groups.openings["record"])
-    return data.is_example & ~among(data.group, data.group[is_opening])
+    return data.is_example & is_yardstick(data) & ~among(data.group, data.group[is_opening])
 
 
 def _groups_by_source(data: Examples, mask: Mask) -> list[Keys]:
@@ -152,7 +166,10 @@ def _continued(data: Examples, earlier: EarlierSplit, fraction: float, seed: int
 def _warn_of_few_groups(data: Examples, is_held: Mask, earlier: EarlierSplit | None) -> None:
     unit = "prompts" if np.array_equal(data.group, data.prompt) else "groups of prompts"
     sides = _groups_by_source(data, is_held), _groups_by_source(data, ~is_held)
-    for name, held, rest in zip(data.source_names, *sides, strict=True):
+    measured = _groups_by_source(data, is_yardstick(data))
+    for name, own, held, rest in zip(data.source_names, measured, *sides, strict=True):
+        if not len(own):
+            continue
         count = len(np.unique(held))
         if not count or not len(rest):
             logger.warning(

@@ -46,7 +46,10 @@ class Store(Examples):
         self._entries = list(entries.values())
         self._first_records = [0, *accumulate(entry.record_count for entry in self._entries)]
         judgments, responses, ties, first_id = [], [], [], 0
+        self.judged = {}
         for source, entry in enumerate(self._entries):
+            for judge, numbers in entry.judged.items():
+                self.judged.setdefault(judge, []).extend(self._first_records[source] + n for n in numbers)
             judgments.append(entry.judgments.copy())
             responses.append(entry.sequences.copy())
             ties.append(entry.ties.copy())
@@ -160,6 +163,7 @@ class PreparedData:
             "train": self.train.counts(),
             "eval": self.eval.counts() if self.eval else None,
             "leaked": self.leaked(),
+            **({"judges": self.train.judges()} if self.train.judged else {}),
             "sources": sources,
         }
 

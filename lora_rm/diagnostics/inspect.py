@@ -11,7 +11,7 @@ from lora_rm.artifacts.locate import locate
 from lora_rm.artifacts.protection import check_file_outputs, files_read
 from lora_rm.config.loading import load_config
 from lora_rm.config.schema import Config
-from lora_rm.data.run_columns import with_run_columns
+from lora_rm.data.run_columns import with_criteria, with_run_columns
 from lora_rm.diagnostics.inspection import Inspection, inspect_source
 from lora_rm.display import showing_work
 from lora_rm.errors import ConfigError
@@ -60,7 +60,7 @@ def inspect_data(
     base = (settings or {}).get("model.name") if model else None
     reads = files_read(config, [*config.data.train, *config.data.eval], [base] if base else [])
     exporting = _open_export(export, reads, overwrite)
-    encoder = None
+    encoder, config = None, config.changed(data=with_criteria(config.data))
     if config.model.name:
         encoder, config = _open_model(config.model.name, base, config)
     with exporting as file, writing_to("stdout") if export == "-" else nullcontext():

@@ -138,7 +138,7 @@ def _judgments(text: Examples) -> Iterator[dict[str, Any]]:
             kind, values = question.kind, question.judgments.value
             entry = {"attribute": name, "kind": kind.key, "count": len(values)}
             if kind == Kind.GOOD_BAD:
-                yield entry | {"good": int(values.sum()), "bad": int((values == 0).sum())}
+                yield entry | {"good": int((values > 0.5).sum()), "bad": int((values <= 0.5).sum())}
             elif kind == Kind.RATING:
                 yield entry | {
                     "min": float(values.min()),

@@ -66,6 +66,8 @@ class ModelFigures:
     truncated: int = 0
     probes: dict[str, Probe] = field(default_factory=dict)
     benchmark: Json | None = None
+    judges: dict[str, int] = field(default_factory=dict)
+    """How many of the examples are model-labelled, by judge."""
 
     @property
     def subjects(self) -> list[Subject]:
@@ -104,7 +106,7 @@ def measure_model(
     for judged in judgment_sets(examples, values, readout):
         is_all_pairs = judged.subject == PAIRS and len(judged.examples) == len(pairs.examples)
         sets.append(of_pairs if is_all_pairs else _in_parts(judged, trained, by))
-    return ModelFigures(sets, of_pairs, measure_gaps(pairs, temperature))
+    return ModelFigures(sets, of_pairs, measure_gaps(pairs, temperature), judges=examples.judges())
 
 
 def measure_set(judged: JudgmentSet[Any]) -> SetFigures:

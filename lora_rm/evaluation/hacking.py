@@ -120,7 +120,7 @@ def _beaten(data: TextExamples) -> dict[int, int]:
         ids, value = labels.response, labels.value
         is_top = (value >= np.quantile(value, 0.75)) & ((value > value.min()) | (value == value.max()))
         if labels.kind[0] == Kind.GOOD_BAD:
-            is_top = value == 1
+            is_top = labels.is_good
         for top, worst in zip(ids[is_top].tolist(), cycle(ids[value == value.min()].tolist())):
             beaten.setdefault(top, implied.get(top, worst))
     return beaten

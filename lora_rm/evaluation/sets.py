@@ -55,7 +55,7 @@ class JudgmentSet(Generic[AnyExamples]):
 
     @property
     def good(self) -> Mask:
-        return np.equal(self.examples.value, 1)
+        return self.examples.is_good
 
     def agreement(self, *, intervals: bool = True) -> Agreement:
         """The baseline is the better of "longer is better" and "shorter is better". Intervals are costly."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lora_rm.display import counted
@@ -43,6 +43,8 @@ class RunFacts:
     """The held-out loss before the first step, and that of the hardened result."""
     last_comparisons: tuple[float, int]
     """In the last steps: how many were right, and how many were not ties."""
+    judges: dict[str, int] = field(default_factory=dict)
+    """How many of the training examples are model-labelled, by judge."""
 
 
 def judge(
@@ -199,6 +201,12 @@ def _evidence(
             f"The model has no scale for {names}, so one was fitted to this data. That flatters the errors "
             "and the calibration, and leaves AUC and Spearman as they are.",
         )
+    for name, count in figures.judges.items():
+        yield Finding(
+            "note",
+            f"The figures rest on {counted(count, 'example')} model-labelled by {name}. There they show "
+            "agreement with that judge, and not with people.",
+        )
     if figures.truncated:
         yield Finding("note", f"The length limit cut {counted(figures.truncated, 'conversation')} short.")
 
@@ -272,6 +280,8 @@ def _nothing_held_out(run: RunFacts | None) -> Iterator[Finding]:
 
 
 def _training(run: RunFacts) -> Iterator[Finding]:
+    for name, count in run.judges.items():
+        yield Finding("note", f"It was trained on {counted(count, 'example')} model-labelled by {name}.")
     if run.skipped_steps:
         yield Finding(
             "warning", f"{run.skipped_steps} of {run.steps} steps were not finite, and were skipped."

@@ -202,6 +202,7 @@ class Outputs:
             unbeaten_start=unbeaten_start,
             loss_from_hardening=loss_from_hardening,
             last_comparisons=self._last_steps()[1:],
+            judges=self.data.train.judges(),
         )
         return judge(self._figures, facts, lambda name: source_names.get(name, "other sources"))
 

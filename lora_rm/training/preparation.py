@@ -15,6 +15,7 @@ from lora_rm.artifacts.manifest import read_manifest
 from lora_rm.artifacts.readout import Readout
 from lora_rm.artifacts.run_folder import ADAPTER, CHECKPOINTS, SUMMARY, active_folder, is_finished
 from lora_rm.config.schema import Config
+from lora_rm.data.run_columns import with_criteria
 from lora_rm.data.splits import EarlierSplit
 from lora_rm.data.store import PreparedData, prepare_data
 from lora_rm.display import format_bytes
@@ -66,6 +67,8 @@ def prepare_and_train(
     is_resumed = resume and holds_run(request)
     if not is_resumed:
         request = with_sft_layout(with_inherited_settings(request))
+        if not request.train.start_from:
+            request = request.changed(data=with_criteria(request.data))
     check_complete(request)
     check_trackers(request.train)
     Readout(attributes=request.data.attributes()).with_mix(request.model.mix)

@@ -90,10 +90,13 @@ class RowReader:
             items = [self._pair(fields)]
         else:
             items = self._several(fields)
-        columns = {name: fields[name] for name in self._others if _is_short(fields[name])}
+        columns = self.short_columns(fields)
         for item in items:
             item.columns = columns
         return items
+
+    def short_columns(self, fields: Fields) -> Fields:
+        return {name: fields[name] for name in self._others if _is_short(fields[name])}
 
     # The texts
 

@@ -22,6 +22,8 @@ class Item:
     """Each response has a score or a rank of its own, from which the comparisons follow."""
     marks: dict[str, list[Mark]] = field(default_factory=dict)
     """What each rater says of a lone response, by attribute. The reward's name is empty."""
+    chances: dict[str, float] = field(default_factory=dict)
+    """A judge's probability that a lone response is good, by attribute."""
     rank: float | None = None
     """A lone response's place among the other rows of its prompt."""
     weight: float = 1.0

@@ -104,7 +104,7 @@ def _stored_record(fields: Fields, item: Item) -> Record:
     try:
         labels = [Label(**entry) for entry in fields["labels"]]
         for label in labels:
-            is_known = label.kind == "rating" or (label.kind == "good_bad" and label.value in (0, 1))
+            is_known = label.kind == "rating" or (label.kind == "good_bad" and 0 <= label.value <= 1)
             is_finite = math.isfinite(label.value) and 0 <= label.weight < math.inf
             if not (is_known and is_finite and label.response in range(len(item.responses))):
                 raise ValueError(label)

@@ -15,6 +15,7 @@ REVIEW_COLUMNS = ("review_doubt", "review_hint", "review_row")
 _ADDED_COLUMNS = (
     ("reward", "truncated"),
     ("model_prefers",),
+    ("judge_label", "judge_confidence"),
     ("reward", "kind", "label", "prediction"),
     REVIEW_COLUMNS[:1],
 )

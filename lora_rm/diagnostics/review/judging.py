@@ -98,7 +98,7 @@ class _Fit:
         self._target = (value - value.mean()) / value.std() if self.is_rating else value
         weight = examples.weight.copy()
         if question.kind == Kind.GOOD_BAD:  # Or every label of the rarer class would be doubted.
-            weight /= np.bincount(value.astype(int), weight)[value.astype(int)]
+            weight /= np.bincount(examples.is_good, weight)[examples.is_good.astype(int)]
         self._weight = weight / weight.sum()
         ids = examples.response_ids()
         self._features = features[ids]
