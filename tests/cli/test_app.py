@@ -89,51 +89,65 @@ def test_help_lists_the_commands_and_loads_nothing_heavy():
 
 
 TRAIN = "train --model base --data pairs.jsonl"
+MISTAKES = [
+    ("train --model base --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
+    ("train --model base data.train=pair.jsonl", "Did you mean 'pairs.jsonl'"),
+    ("train --model ./bse --data pairs.jsonl", "no such folder"),
+    ("train --data pairs.jsonl", "Give --model"),
+    ("train setings.yaml", "no settings file"),
+    (f"{TRAIN} train.epoch=3", "train.epochs"),
+    (f"{TRAIN} model.memory=lots", "model.memory"),
+    (f"{TRAIN} train.start_from=./rnu", "no such folder"),
+    (f"{TRAIN} --output run", "already holds a run"),
+    ("train --output nowhere --resume", "no run to resume"),
+    ("plan --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
+    ("merge-adapters run --output new --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
+    ("merge-adapters run --output merged", "--overwrite"),
+    ("merge-adapters run --output new model.nmae=x", "model.name"),
+    ("import base --output merged", "--overwrite"),
+    ("serve run --port 0 lora.rnk=1", "lora.rank"),
+    ("score run ./rnu --prompt Q --response A", "no such folder"),
+    ("score run --prompt Q --response A --output pairs.jsonl", "--overwrite"),
+    ("evaluate run --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
+    ("evaluate run data.max_lenght=9", "data.max_length"),
+    ("evaluate ./rnu", "no such folder"),
+    ("merge-adapters ./rnu --output new", "no such folder"),
+    ("plan --model ./bse", "model.name"),
+    (f"{TRAIN} model.chat_template=./no.jinja", "model.chat_template"),
+    ("evaluate run --mistakes pairs.jsonl", "--overwrite"),
+    ("evaluate run --report report.pdf", ".html"),
+    ("review base", "takes a run's folder"),
+    ("review run data.max_lenght=9", "data.max_length"),
+    ("review run --data pairs.jsonl --output pairs.jsonl", "which it reads"),
+    ("inspect pair.jsonl --model run", "Did you mean 'pairs.jsonl'"),
+    ("inspect builtin:demo --model run --export pairs.jsonl", "--overwrite"),
+]
+# One process answers them all, since starting one takes a second.
+ANSWER_EACH = """
+import contextlib, io, json, sys
+from lora_rm.cli.app import app
+
+answers = {}
+for command in sys.argv[1:]:
+    with contextlib.redirect_stderr(io.StringIO()) as error:
+        code = app(command.split(), standalone_mode=False)
+    answers[command] = code, sorted({"torch", "transformers"} & set(sys.modules)), error.getvalue()
+print(json.dumps(answers))
+"""
 
 
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("train --model base --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
-        ("train --model base data.train=pair.jsonl", "Did you mean 'pairs.jsonl'"),
-        ("train --model ./bse --data pairs.jsonl", "no such folder"),
-        ("train --data pairs.jsonl", "Give --model"),
-        ("train setings.yaml", "no settings file"),
-        (f"{TRAIN} train.epoch=3", "train.epochs"),
-        (f"{TRAIN} model.memory=lots", "model.memory"),
-        (f"{TRAIN} train.start_from=./rnu", "no such folder"),
-        (f"{TRAIN} --output run", "already holds a run"),
-        ("train --output nowhere --resume", "no run to resume"),
-        ("plan --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
-        ("merge-adapters run --output new --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
-        ("merge-adapters run --output merged", "--overwrite"),
-        ("merge-adapters run --output new model.nmae=x", "model.name"),
-        ("import base --output merged", "--overwrite"),
-        ("serve run --port 0 lora.rnk=1", "lora.rank"),
-        ("score run ./rnu --prompt Q --response A", "no such folder"),
-        ("score run --prompt Q --response A --output pairs.jsonl", "--overwrite"),
-        ("evaluate run --data pair.jsonl", "Did you mean 'pairs.jsonl'"),
-        ("evaluate run data.max_lenght=9", "data.max_length"),
-        ("evaluate ./rnu", "no such folder"),
-        ("merge-adapters ./rnu --output new", "no such folder"),
-        ("plan --model ./bse", "model.name"),
-        (f"{TRAIN} model.chat_template=./no.jinja", "model.chat_template"),
-        ("evaluate run --mistakes pairs.jsonl", "--overwrite"),
-        ("evaluate run --report report.pdf", ".html"),
-        ("review base", "takes a run's folder"),
-        ("review run data.max_lenght=9", "data.max_length"),
-        ("review run --data pairs.jsonl --output pairs.jsonl", "which it reads"),
-        ("inspect pair.jsonl --model run", "Did you mean 'pairs.jsonl'"),
-        ("inspect builtin:demo --model run --export pairs.jsonl", "--overwrite"),
-    ],
-)
-def test_a_mistake_is_refused_before_torch_loads(command, message, tmp_path):
-    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    folder, arguments = unpack("v1", tmp_path), [*PROGRAM, *command.split()]
-    result = subprocess.run(arguments, capture_output=True, env=environment, cwd=folder, check=False)
-    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
-    assert (result.returncode, loaded & {"typer", "torch", "transformers"}) == (2, {"typer"})
-    assert message in result.stderr.decode().rpartition("error: ")[2]
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory):
+    folder = unpack("v1", tmp_path_factory.mktemp("mistakes"))
+    arguments = [sys.executable, "-c", ANSWER_EACH, *dict(MISTAKES)]
+    return json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, cwd=folder, check=True).stdout)
+
+
+@pytest.mark.parametrize(("command", "message"), MISTAKES)
+def test_a_mistake_is_refused_before_torch_loads(command, message, answers):
+    code, loaded, error = answers[command]
+    assert (code, loaded) == (2, [])
+    assert message in error.rpartition("error: ")[2]
 
 
 def test_a_glob_reaches_us_unexpanded_on_windows(cli, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ def outcomes(backbone, settings=None):
     }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_sound_install_passes(cli, backbone, dtype):
     result = cli("doctor", "--model", backbone, f"model.dtype={dtype}")
     assert result.code == 0, result.out

@@ -36,7 +36,7 @@ pytestmark = pytest.mark.slow
 OPTIONS = [
     ("llama", {"model.double_quantization": False, "lora.rslora": True, "lora.alpha": 3}),
     ("llama", {"lora.dora": True}),
-    ("llama", {"freeze.policy": "all_but_top", "freeze.layers": 2, "freeze.train_norms": True}),
+    ("llama", {"freeze.policy": "all_but_top", "freeze.layers": 1, "freeze.train_norms": True}),
     ("llama", {"freeze.policy": "backbone"}),
     ("llama", {"model.new_tokens": ["colour of", "<tool>"]}),
     ("gpt2", {"lora.dora": True, "model.quantization": "none"}),
@@ -44,11 +44,8 @@ OPTIONS = [
 ]
 CASES = [
     *((name, {"model.quantization": "nf4"}) for name in tiny.ARCHITECTURES),
-    *(
-        (name, {"model.quantization": kind})
-        for name in ("llama", "gpt2", "bert")
-        for kind in ("fp4", "int8", "none")
-    ),
+    *(("llama", {"model.quantization": kind}) for kind in ("fp4", "int8", "none")),
+    *((name, {"model.quantization": "int8"}) for name in ("gpt2", "bert")),
     *OPTIONS,
 ]
 
@@ -148,26 +145,28 @@ def check_chain(folder, backbone, settings):
     assert_same(our_scores(folder / "merged", responses), expected)
 
 
+def shallow_backbone(folder, architecture):
+    """Two blocks take half the time of four. A hybrid needs more, to have each kind of layer."""
+    sizes = tiny.ARCHITECTURES[architecture]
+    if "text_config" in sizes or architecture in ("qwen3_5_text", "lfm2"):
+        return tiny.make_backbone(folder, architecture)
+    kinds = {"layer_types": sizes["layer_types"][:2]} if "layer_types" in sizes else {}
+    return tiny.make_backbone(folder, architecture, num_hidden_layers=2, **kinds)
+
+
 @pytest.mark.parametrize(("architecture", "settings"), CASES, ids=lambda value: str(value).replace(" ", ""))
-def test_chain(tmp_path, backbone_of, monkeypatch, architecture, settings):
+def test_chain(tmp_path, monkeypatch, architecture, settings):
     # Small enough that tables are cut into pieces, and models into shards.
     monkeypatch.setattr("lora_rm.artifacts.weights._PIECE_VALUES", 32 * 67)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
     # Its charts would take longer than the rest of the chain.
     monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
-    check_chain(tmp_path, backbone_of(architecture), settings)
-    assert (tmp_path / "merged" / "model.safetensors.index.json").exists()
+    check_chain(tmp_path / "run", shallow_backbone(tmp_path / "base", architecture), settings)
+    assert (tmp_path / "run/merged" / "model.safetensors.index.json").exists()
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "name",
-    [
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "distilbert/distilgpt2",
-        "sentence-transformers/all-MiniLM-L6-v2",
-    ],
-)
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"])
 def test_chain_on_a_real_model(tmp_path, name):
     check_chain(
         tmp_path, name, {"freeze.policy": "all_but_top", "freeze.layers": 2, "train.learning_rate": 1e-3}

@@ -1,16 +1,11 @@
 """A mixture of experts on a card: its values, the host's waits, and its memory at full size."""
 
 import pytest
-import torch
 
 import lora_rm
-from lora_rm.config.loading import load_config
-from lora_rm.diagnostics.shapes import write_shape
-from lora_rm.planning.plan import make_plan, with_margin
 from tests import mixtures, tiny
 from tests.export.plain import PROMPT, RESPONSES, assert_same, merged_scores
 from tests.gpu.helpers import distance, flat, host_waits
-from tests.gpu.test_memory import peak_of_a_step
 
 pytestmark = [pytest.mark.gpu(capability="8.6"), pytest.mark.slow]
 
@@ -52,18 +47,3 @@ def test_the_host_waits_once_a_layer_and_never_in_the_backward_pass(card, backbo
         assert waits().total() == len(model.blocks)
         rewards.sum().backward()
         assert waits().total() == len(model.blocks)
-
-
-@pytest.mark.gpu(capability="8.6", values=False, gib=24)
-def test_30b_a3b_takes_a_step_on_24_gb_within_the_plan(tmp_path):
-    if torch.cuda.mem_get_info()[1] < 23 * 2**30:
-        pytest.skip("this card is smaller than 24 GB")
-    shape = write_shape("30b-a3b", tmp_path, weights=False) / "config.json"
-    config = load_config(None, {"model.name": shape, "data.eval_fraction": 0, "data.max_length": 2048})
-    plan = make_plan(config, memory=24 * 2**30)
-    peak = peak_of_a_step(config, plan)
-
-    assert plan.token_budget >= 2 * 2048
-    assert plan.parts["weights"] > 14 * 2**30
-    assert with_margin(plan.parts) <= plan.available_bytes == 23 * 2**30
-    assert peak == pytest.approx(plan.peak_bytes, abs=with_margin(plan.parts) - plan.peak_bytes)

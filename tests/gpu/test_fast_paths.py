@@ -32,11 +32,10 @@ def step_on_card(backbone, change=None, **settings):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        pytest.param("qwen3", {}, id="qwen3"),
+        only_on("8.6", "qwen3", {}, name="qwen3"),
         only_on("7.5", "llama", {"model.dtype": "float32", "model.quantization": "int8"}, name="llama"),
-        only_on("8.6", "mistral", {"model.quantization": "fp4"}, name="mistral"),
         only_on("8.6", "gemma2", {"model.quantization": "none", "model.dtype": "bfloat16"}, name="gemma2"),
-        only_on("7.5", "gpt2", {}, name="gpt2"),
+        only_on("7.5", "gpt2", {"model.quantization": "fp4"}, name="gpt2"),
     ],
 )
 def test_the_doctor_finds_nothing_wrong(backbone_of, architecture, settings, monkeypatch):

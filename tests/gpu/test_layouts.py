@@ -57,6 +57,6 @@ def test_a_layout_trains_merges_and_scores(name, card, tmp_path, caplog):
     assert operators.counts["_flash_attention_forward"] + operators.counts["_efficient_attention_forward"]
     assert [record.message for record in caplog.records if "Not using" in record.message] == []
 
-    merged = lora_rm.merge_adapters(run, tmp_path / "merged")
+    merged = lora_rm.merge_adapters(run, tmp_path / "merged", dtype="float32")
     assert merged.drift.largest <= merged.drift.limit
     assert np.abs(rewards_of(lora_rm.load(merged)) - rewards).max() < 0.1 * rewards.std()

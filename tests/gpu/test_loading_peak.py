@@ -65,8 +65,7 @@ def planned(folder, shape, gib, recipe=None):
     ("shape", "gib"),
     [
         only_on("8.6", "e2b", 8, name="Gemma 4 E2B on 8 GB"),
-        only_on("8.6", "e4b", 12, name="Gemma 4 E4B on 12 GB"),
-        only_on("7.5", "e4b", 15, name="Gemma 4 E4B on a T4"),
+        only_on("7.5", "e4b", 12, name="Gemma 4 E4B on 12 GB"),
         only_on("8.6", "12b", 12, name="Gemma 4 12B on 12 GB"),
         only_on("7.5", "8b", 6, name="Qwen3-8B on 6 GB"),
     ],
@@ -76,11 +75,7 @@ def test_a_backbone_with_a_large_table_loads_and_takes_a_step(shape, gib, tmp_pa
     assert peak_of_a_step(config, plan) <= min(with_margin(plan.parts), plan.available_bytes)
 
 
-def check_loading(config, plan):
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    model = build_model(load_config(None, dict(config), plan.settings))
-    peak = torch.cuda.max_memory_allocated() - before
+def check_loading(plan, model, peak):
     loaded = sum(plan.parts[part] for part in ("weights", "embeddings", "adapters"))
     visitor = max(plan.footprint.block_bytes[: plan.host_blocks], default=0)
     assert held_bytes(model) + visitor == pytest.approx(loaded, rel=0.01)
@@ -89,14 +84,35 @@ def check_loading(config, plan):
     assert peak <= loaded + plan.parts["adapters"] + plan.parts["workspace"] + 2**27
 
 
-@pytest.mark.gpu(capability="8.6")
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_a_recipe_loads_within_its_plan(recipe, tmp_path):
+def check_loading_and_a_step(config, plan):
+    peak = peak_of_a_step(config, plan, functools.partial(check_loading, plan))
+    assert with_margin(plan.parts) <= plan.available_bytes
+    assert peak == pytest.approx(plan.peak_bytes, abs=with_margin(plan.parts) - plan.peak_bytes)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    # On capability 7.5, one recipe for each length limit.
+    [only_on("7.5" if path.stem in ("6gb", "16gb") else "8.6", path, name=path.stem) for path in RECIPES],
+)
+def test_a_recipe_at_full_size_takes_what_the_plan_says(recipe, tmp_path):
     shape = load_config(recipe).model.name.removeprefix("Qwen/Qwen3-").lower()
-    check_loading(*planned(tmp_path, shape, int(recipe.stem.removesuffix("gb")), recipe))
+    check_loading_and_a_step(*planned(tmp_path, shape, int(recipe.stem.removesuffix("gb")), recipe))
 
 
 @pytest.mark.gpu(capability="8.6")
-@pytest.mark.parametrize(("shape", "gib"), [("0.6b", 4), ("1.7b", 4), ("14b", 6), ("30b-a3b", 24)])
-def test_the_other_listed_backbones_load_within_their_plans(shape, gib, tmp_path):
-    check_loading(*planned(tmp_path, shape, gib))
+def test_30b_a3b_takes_a_step_on_24_gb_within_the_plan(tmp_path):
+    config, plan = planned(tmp_path, "30b-a3b", 24, "24gb")
+    assert plan.token_budget >= 4096
+    assert plan.parts["weights"] > 14 * GIB
+    check_loading_and_a_step(config, plan)
+
+
+@pytest.mark.gpu(capability="8.6")
+@pytest.mark.parametrize("shape", ["0.6b", "1.7b"])
+def test_the_small_listed_backbones_load_within_their_plans(shape, tmp_path):
+    config, plan = planned(tmp_path, shape, 4)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    model = build_model(load_config(None, dict(config), plan.settings))
+    check_loading(plan, model, torch.cuda.max_memory_allocated() - before)

@@ -14,11 +14,9 @@ from lora_rm.diagnostics.memory_check import compare_with_plan, peak_growth
 from lora_rm.diagnostics.shapes import write_shape
 from lora_rm.model.allocator import within_memory
 from lora_rm.model.reward_model import build_model
-from lora_rm.planning.plan import make_plan, with_margin
 from lora_rm.text.tokenizer import load_encoder
 from lora_rm.training.step import Stepper
-from tests.builtin.test_recipes import RECIPES
-from tests.gpu.helpers import distance, flat, only_on
+from tests.gpu.helpers import distance, flat
 from tests.tiny import PAIRS
 from tests.training.helpers import run
 from tests.training.test_step import prepare, take
@@ -37,7 +35,7 @@ def fullest_micro_batch(plan):
     ]
 
 
-def peak_of_a_step(config, plan):
+def peak_of_a_step(config, plan, after_loading=lambda model, peak: None):
     """Of loading the model and running the plan's fullest micro-batch."""
     config = load_config(None, dict(config), plan.settings, {"data.train": fullest_micro_batch(plan)})
     encoder = load_encoder(config.model)
@@ -46,6 +44,7 @@ def peak_of_a_step(config, plan):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     model = build_model(config, encoder)
+    after_loading(model, torch.cuda.max_memory_allocated() - before)
     stepper = Stepper(
         model, store, config, token_budget=plan.token_budget, checkpoint_blocks=plan.checkpoint_blocks
     )
@@ -59,30 +58,6 @@ def peak_of_a_step(config, plan):
 
     assert (stepper.token_budget, stepper.checkpoint_blocks) == (plan.token_budget, plan.checkpoint_blocks)
     return peak
-
-
-@pytest.mark.gpu(values=False, gib=24)
-@pytest.mark.parametrize(
-    "recipe",
-    # On capability 7.5, one recipe for each length limit.
-    [
-        pytest.param(path, id=path.stem)
-        if path.stem in ("6gb", "16gb")
-        else only_on("8.6", path, name=path.stem)
-        for path in RECIPES
-    ],
-)
-def test_a_recipe_at_full_size_takes_what_the_plan_says(recipe, tmp_path):
-    memory, config = int(recipe.stem.removesuffix("gb")) * GIB, load_config(recipe)
-    if memory > torch.cuda.mem_get_info()[1]:
-        pytest.skip("this card is smaller than the recipe's")
-    shape = write_shape(config.model.name.removeprefix("Qwen/Qwen3-").lower(), tmp_path, weights=False)
-    settings = {"model.name": shape / "config.json", "data.eval_fraction": 0}
-    plan = make_plan(load_config(recipe, settings), memory=memory)
-    peak = peak_of_a_step(load_config(recipe, settings), plan)
-
-    assert with_margin(plan.parts) <= plan.available_bytes
-    assert peak == pytest.approx(plan.peak_bytes, abs=with_margin(plan.parts) - plan.peak_bytes)
 
 
 @pytest.mark.gpu(values=False)

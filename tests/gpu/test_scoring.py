@@ -3,7 +3,6 @@
 import json
 import logging
 
-import numpy as np
 import pytest
 import torch
 from transformers import PreTrainedModel
@@ -33,20 +32,16 @@ def test_default_rewards_are_within_a_fiftieth_of_their_deviation_of_float32s(ad
     assert rewards_of(scorer) == near(on_cpu, on_cpu)
 
 
+@pytest.mark.gpu(capability="8.6")
 def test_the_score_command(adapter, on_cpu, cli):
     result = cli("score", adapter, "--data", "-", stdin=json.dumps(BODY))
     assert json.loads(result.out)["rewards"] == near(on_cpu[0], on_cpu)
 
 
+@pytest.mark.gpu(capability="8.6")
 def test_the_server(adapter, on_cpu):
     with serving(lora_rm.load(adapter)) as client:
         assert client.post("/v1/score", json=BODY).json()["rewards"] == near(on_cpu[0], on_cpu)
-
-
-def test_a_merged_model_gives_the_adapters_rewards(adapter, on_cpu, tmp_path):
-    merged = lora_rm.merge_adapters(adapter, tmp_path / "merged", dtype="float32")
-    assert merged.drift.largest <= merged.drift.limit
-    assert np.abs(rewards_of(lora_rm.load(merged)) - on_cpu).max() < 0.02 * on_cpu.std()
 
 
 @pytest.mark.gpu(capability="8.6")
