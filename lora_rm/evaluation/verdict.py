@@ -1,7 +1,7 @@
 """The figures in plain words, for the console, a run's summary, the report and the cards alike."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -45,6 +45,8 @@ class RunFacts:
     """In the last steps: how many were right, and how many were not ties."""
     judges: dict[str, int] = field(default_factory=dict)
     """How many of the training examples are model-labelled, by judge."""
+    since_earlier: Sequence[Finding] = ()
+    """Of an update: whether it got worse on the earlier run's hold-out."""
 
 
 def judge(
@@ -282,6 +284,7 @@ def _nothing_held_out(run: RunFacts | None) -> Iterator[Finding]:
 def _training(run: RunFacts) -> Iterator[Finding]:
     for name, count in run.judges.items():
         yield Finding("note", f"It was trained on {counted(count, 'example')} model-labelled by {name}.")
+    yield from run.since_earlier
     if run.skipped_steps:
         yield Finding(
             "warning", f"{run.skipped_steps} of {run.steps} steps were not finite, and were skipped."

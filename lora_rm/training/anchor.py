@@ -1,38 +1,211 @@
-"""Keep an earlier model's probability and rating true, when the new data has no labels to refit them on.
+"""An update keeps the scale of the model that it began with, so that thresholds on that model still hold.
 
-Training stretches and shifts the reward, so the earlier line from reward to label no longer holds. Both
-models score a few of the training responses, and a line from the new rewards to the old is put before it.
+Training stretches and shifts the rewards. So both models score the same responses, the *anchor*, and the
+new head is changed to give them the earlier mean and deviation. The change is in the head's own weights,
+so a merged model and plain transformers have it too.
 """
+
+import heapq
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 
-from lora_rm.artifacts.readout import Readout
-from lora_rm.data.examples import Floats
+from lora_rm.artifacts.readout import Readout, Scale
+from lora_rm.data.cache import temporary_entry
+from lora_rm.data.examples import Floats, Indices, TextExamples
+from lora_rm.data.formats.stored import export_record, read_ranking
+from lora_rm.data.groups import stored_group
+from lora_rm.data.report import ReadReport
 from lora_rm.data.store import Store
+from lora_rm.evaluation.sets import judgment_sets
+from lora_rm.evaluation.verdict import Finding
+from lora_rm.records import Record
+from lora_rm.training.checkpoint import Tensors
 from lora_rm.training.forward import Forward
 
-_SEQUENCES = 64
-# Responses that are all alike say little about the stretch, so a variance of this size speaks for none.
-_PRIOR_VARIANCE = 0.25
-_LEAST_SLOPE = 1e-3
+_MOST_RESPONSES = 1000
+_FEWEST_UNSEEN = 20
+_TRAINING_RESPONSES = 128
+# Added to each sum of squares: responses that are all alike say nothing about a stretch.
+_PRIOR_SQUARES = 1e-4
 
 
-def anchor_rewards(forward: Forward, store: Store, readout: Readout) -> Floats:
-    """The model's rewards for the same few responses at every call."""
-    ids = np.sort(np.random.default_rng(0).permutation(store.response_ids())[:_SEQUENCES])
-    outputs = torch.cat(list(forward.chunks(store, ids, "Calibrating")))
-    return readout.values(outputs.double().numpy())[:, 0]
+class Anchor(BaseModel, frozen=True):
+    """It is stored with the run, which may be resumed when the earlier one is gone."""
+
+    rows: list[str]
+    """Records, as JSON."""
+    values: list[list[float]] = []
+    """(responses, 1 + attributes): the earlier model's reward, and its attributes' raw outputs."""
+    is_hold_out: bool
+    """Of the earlier run. Otherwise the rows are from the new data."""
+    was_trained_on: bool
+    is_same_reward: bool
+    """False for another mix or other attributes, which have no earlier scale to keep."""
+
+    def records(self) -> list[Record]:
+        return [record for row in self.rows if (record := read_ranking(json.loads(row)).stored)]
+
+    def store(self, forward: Forward) -> Store:
+        settings = forward.model.config.data.changed(on_error="skip")
+        entries = {
+            source: temporary_entry(records, ReadReport(), settings, forward.model.encoder)
+            for source, records in groupby(self.records(), lambda record: record.source)
+        }
+        return Store(entries, settings.attributes())
 
 
-def anchored(readout: Readout, earlier: Readout, before: Floats, now: Floats) -> Readout:
-    """`readout`, with the reward's scales that it kept from `earlier` moved to the rewards of `now`."""
-    covariance = np.mean((now - now.mean()) * (before - before.mean()))
-    slope = max((covariance + _PRIOR_VARIANCE) / (now.var() + _PRIOR_VARIANCE), _LEAST_SLOPE)
-    offset = before.mean() - slope * now.mean()
+@dataclass(frozen=True)
+class Anchored:
+    head: Tensors
+    """The weights that take the place of the model's own."""
+    readout: Readout
+    finding: Finding
+    """Whether the model got worse on the anchor."""
+
+
+def drop_anchor(
+    forward: Forward, records: Iterable[Record], trained: Indices, earlier: Readout, **facts: bool
+) -> Anchor:
+    """Before training. A model is surer of what it trained on, so other prompts are preferred."""
+    sample = _first_responses(heapq.nsmallest(_MOST_RESPONSES, records, key=stored_group))
+    table = TextExamples(sample, earlier.attributes)
+    seen = set(table.record[table.seen_in(trained)].tolist())
+    unseen = [record for number, record in enumerate(sample) if number not in seen]
+    has_enough = not seen or sum(len(record.responses) for record in unseen) >= _FEWEST_UNSEEN
+    chosen = sorted(unseen if has_enough else sample, key=lambda record: record.source)
+    rows = [json.dumps(export_record(record), ensure_ascii=False, default=str) for record in chosen]
+    anchor = Anchor.model_validate({"rows": rows, "was_trained_on": not has_enough, **facts})
+    outputs = _read(forward, anchor.store(forward), features=False)
+    return anchor.model_copy(update={"values": earlier.values(outputs).tolist()})
+
+
+def anchored(forward: Forward, anchor: Anchor, train: Store, readout: Readout, earlier: Readout) -> Anchored:
+    """After training, with the result's weights in the model, which stay as they are."""
+    head, store, before = forward.model.head, anchor.store(forward), np.array(anchor.values)
+    weights = {name: value.detach().cpu() for name, value in head.parameters().items()}
+    outputs = features = _read(forward, store, features=head.is_linear)
+    if head.is_linear:
+        outputs = features @ head.weight.detach().cpu().double().numpy().T
+    now = readout.values(outputs)
+    finding = _compared(anchor, store, before, now, readout)
+    if not np.isfinite([before, now]).all():
+        return Anchored(weights, readout, finding)
+
+    given_mix = forward.model.config.model.mix
+    readout = with_kept_scales(readout, earlier, before, now).with_mix(given_mix)
+    if not anchor.is_same_reward:
+        return Anchored(weights, readout, finding)
+    rewards = readout.values(outputs)[:, 0]
+    # A mix that the user gave fixes the reward's units, and leaves only its level to be kept.
+    factor = 1.0 if given_mix else _line(rewards, before[:, 0])[1]
+    coefficients = np.array(readout.coefficients())
+    shifts = (before[:, 0].mean() - factor * rewards.mean()) * coefficients / (coefficients @ coefficients)
+
+    layer = forward.model.architecture.head_names[-1]
+    weight, bias = f"{layer}.weight", f"{layer}.bias"
+    if bias in weights:
+        weights[weight] = factor * weights[weight]
+        weights[bias] = factor * weights[bias] + torch.from_numpy(shifts).float()
+    elif head.is_linear:
+        change = np.outer(shifts, _constant_direction(forward, features, train))
+        weights[weight] = factor * weights[weight] + torch.from_numpy(change).float()
+    else:
+        weights[weight], shifts = factor * weights[weight], 0 * shifts
+    return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), finding)
+
+
+def with_kept_scales(readout: Readout, earlier: Readout, before: Floats, now: Floats) -> Readout:
+    """The scales that `readout` took from `earlier` read the values of `before`. Have them read `now`."""
     scales = []
     for scale in readout.scales:
-        line = {"offset": float(scale.offset + scale.slope * offset), "slope": float(scale.slope * slope)}
-        is_kept = not scale.attribute and scale in earlier.scales
-        scales.append(scale.model_copy(update=line) if is_kept and np.isfinite(offset) else scale)
-    return readout.model_copy(update={"scales": scales})
+        column = ["", *readout.attributes].index(scale.attribute)
+        is_kept = scale in earlier.scales
+        scales.append(_after(scale, *_line(now[:, column], before[:, column])) if is_kept else scale)
+    return _with_scales(readout, scales)
+
+
+def for_moved_outputs(readout: Readout, factor: float, shifts: Floats) -> Readout:
+    """The same probabilities and ratings, once the head's outputs are `factor * outputs + shifts`."""
+    moves = dict(zip(["", *readout.attributes], readout.values(shifts[None])[0].tolist(), strict=True))
+    scales = [_after(scale, -moves[scale.attribute] / factor, 1 / factor) for scale in readout.scales]
+    return _with_scales(readout, scales)
+
+
+def _first_responses(records: list[Record]) -> list[Record]:
+    """An earlier run's hold-out and its own anchor may have the same record."""
+    distinct = list(
+        {repr((each.prompt, sorted(map(repr, each.responses)))): each for each in records}.values()
+    )
+    totals = np.cumsum([len(record.responses) for record in distinct])
+    return distinct[: np.searchsorted(totals, _MOST_RESPONSES) + 1]
+
+
+def _read(forward: Forward, store: Store, *, features: bool) -> Floats:
+    """The head's outputs or its inputs, by response id."""
+    ids = store.by_prompt().response_ids()
+    read = torch.cat(list(forward.chunks(store, ids, "Keeping the scale", features=features)))
+    return np.asarray(read.double().numpy()[np.argsort(ids)])
+
+
+def _line(now: Floats, before: Floats) -> tuple[float, float]:
+    """(offset, slope) that give `now` the mean and the deviation of `before`."""
+    prior = _PRIOR_SQUARES / len(now)
+    slope = float(np.sqrt((before.var() + prior) / (now.var() + prior)))
+    return float(before.mean() - slope * now.mean()), slope
+
+
+def _after(scale: Scale, offset: float, slope: float) -> Scale:
+    """The scale that first applies this line."""
+    return scale.model_copy(
+        update={"offset": scale.offset + scale.slope * offset, "slope": scale.slope * slope}
+    )
+
+
+def _with_scales(readout: Readout, scales: list[Scale]) -> Readout:
+    """The mix is in the attributes' units, so it changes with them to weigh the raw outputs as it did."""
+    changed = readout.model_copy(update={"scales": scales})
+    weights = zip(readout.attributes, readout.coefficients(), changed.slopes(), strict=False)
+    return changed.model_copy(update={"mix": {name: weight / slope for name, weight, slope in weights}})
+
+
+def _constant_direction(forward: Forward, features: Floats, train: Store) -> Floats:
+    """Weights that give about 1 for any response, old or new: they stand in for a bias."""
+    from sklearn.linear_model import RidgeCV
+
+    ids = np.sort(np.random.default_rng(0).permutation(train.response_ids())[:_TRAINING_RESPONSES])
+    chunks = forward.chunks(train, ids, "Keeping the scale", features=True)
+    both = np.concatenate([features, *(chunk.numpy() for chunk in chunks)])
+    strengths = np.square(both).sum(1).mean() * np.logspace(-4, 0, 9)
+    ridge: Any = RidgeCV(strengths, fit_intercept=False).fit(both, np.ones(len(both)))
+    return np.asarray(ridge.coef_ / (features @ ridge.coef_).mean())
+
+
+def _compared(anchor: Anchor, store: Store, before: Floats, now: Floats, readout: Readout) -> Finding:
+    """It tells of the judgments on which the model lost most."""
+    measured = []
+    for own, earlier in zip(*(judgment_sets(store, each, readout) for each in (now, before)), strict=True):
+        figure, lead = own.against(earlier)
+        if lead.is_measured:
+            measured.append((own.subject, figure, lead))
+    if not (anchor.is_hold_out and measured):
+        return Finding("note", "The earlier model has no hold-out to show whether this one got worse there.")
+    subject, figure, lead = min(measured, key=lambda each: each[2].high)
+    metric = subject.metric
+    name = f"{subject.attribute} {metric.name}".lstrip()
+    evidence = (
+        f"{name} went from {metric.show(figure.baseline)} to {metric.show(figure.value)} "
+        f"(95% interval of the change {lead.span(metric.show_lead)})."
+    )
+    if anchor.was_trained_on:
+        evidence += " Those prompts were trained on, so this shows only what it remembers."
+    if lead.high < 0:
+        advice = "Unless that is meant, train on the earlier data too."
+        return Finding("warning", f"It got worse on the earlier run's hold-out: {evidence} {advice}")
+    return Finding("note", f"It is not clearly worse on the earlier run's hold-out: {evidence}")

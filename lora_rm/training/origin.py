@@ -1,16 +1,19 @@
 """What a run began with. It is written once, as origin.json, and a resume must bring the same."""
 
 import logging
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from lora_rm.artifacts.holdout import read_holdout
 from lora_rm.artifacts.locate import Location, locate
-from lora_rm.artifacts.manifest import Manifest, find_manifest
+from lora_rm.artifacts.manifest import find_manifest
 from lora_rm.artifacts.readout import Readout
-from lora_rm.artifacts.run_folder import ORIGIN, read_trained_prompts
+from lora_rm.artifacts.run_folder import HOLDOUT, ORIGIN, read_trained_prompts
 from lora_rm.config.schema import Config
 from lora_rm.data.groups import Keys
 from lora_rm.data.store import PreparedData
@@ -18,8 +21,9 @@ from lora_rm.errors import DataError, InputError, ModelError
 from lora_rm.files import read_json
 from lora_rm.migrations.runs import earlier_origin
 from lora_rm.model.reward_model import RewardModel
+from lora_rm.records import Record
 from lora_rm.text.pretrained import model_name
-from lora_rm.training.anchor import anchor_rewards
+from lora_rm.training.anchor import Anchor, drop_anchor
 from lora_rm.training.forward import Forward
 from lora_rm.training.resume import describe_changes, fixed_settings, how_to_train_again
 
@@ -39,9 +43,8 @@ class Origin(BaseModel, frozen=True):
     """The run began with a trained model, and there is no record of what that was trained on."""
     earlier_readout: Readout | None = None
     earlier_figures: dict[str, float] = Field(default_factory=dict)
-    """Of the trained model that the run began with. They stay where this run cannot estimate its own."""
-    earlier_rewards: list[float] = Field(default_factory=list)
-    """That model's `anchor_rewards`, if it has a scale for its reward."""
+    """Of the trained model that the run began with. This run keeps its scale, and so these too."""
+    anchor: Anchor | None = None
 
     def with_inputs(self, config: Config, data: PreparedData, model: RewardModel) -> "Origin":
         inputs = {
@@ -97,42 +100,50 @@ def _counts(data: PreparedData) -> dict[str, int]:
 
 def inherit(forward: Forward, data: PreparedData, start_from: Location | None) -> tuple[Origin, Keys]:
     """What a new run takes over from a trained model, and all the prompts that its result will have seen."""
-    model = forward.model
+    model, prompts = forward.model, data.train_prompt_keys
     if not model.has_stored_head:
-        return Origin(), data.train_prompt_keys
+        return Origin(), prompts
     settings = model.config.model
     manifest = find_manifest((start_from or locate(model_name(settings), settings.revision)).folder)
-    readout, figures = _earlier_fit(model, manifest) if manifest else (None, {})
-    earlier = read_trained_prompts(start_from.run_folder if start_from else None)
-    is_unknown = earlier is None or manifest is None or bool(manifest.info.get("has_unknown_prompts"))
-    rewards = (
-        anchor_rewards(forward, data.train, readout).tolist() if readout and readout.scale_of("") else []
-    )
+    if not (manifest or start_from):
+        return Origin(has_unknown_prompts=True), prompts
+
+    run = start_from.run_folder if start_from else None
+    trained = read_trained_prompts(run)
+    if trained is not None:
+        prompts = np.union1d(prompts, trained)
+    readout, is_same_reward = _earlier_readout(model, manifest.readout if manifest else model.head.readout)
+    held_out = _earlier_hold_out(run)
+    first = next(held_out, None)
+    records = chain([first], held_out) if first else chain(data.eval_records(), data.train.records())
+    figures = manifest.model_dump(include=_FIGURES, exclude_none=True) if manifest else {}
+    facts = {"is_hold_out": first is not None, "is_same_reward": is_same_reward}
     origin = Origin(
-        has_unknown_prompts=is_unknown,
+        has_unknown_prompts=trained is None or not manifest or bool(manifest.info.get("has_unknown_prompts")),
         earlier_readout=readout,
-        earlier_figures=figures,
-        earlier_rewards=rewards,
+        earlier_figures=figures if is_same_reward else {},
+        anchor=drop_anchor(forward, records, prompts, readout, **facts),
     )
-    if earlier is None:
-        return origin, data.train_prompt_keys
-    if data.eval and data.eval.seen_in(earlier).any():
-        logger.warning(
-            "The run in train.start_from was trained on the prompts of %d of the %d held-out comparisons, "
-            "so they flatter this one. The model card gives the accuracy on the others.",
-            *(data.eval.examples().seen_in(earlier).sum(), len(data.eval.examples())),
-        )
-    return origin, np.union1d(data.train_prompt_keys, earlier)
+    return origin, prompts
 
 
-def _earlier_fit(model: RewardModel, manifest: Manifest) -> tuple[Readout, dict[str, float]]:
-    """What was fitted to a trained model's outputs: its mix and scales, and its temperature and spread."""
-    stored, attributes = manifest.readout, model.head.readout.attributes
+def _earlier_hold_out(run: Path | None) -> Iterator[Record]:
+    """With that of the runs before it, so that a small update does not leave the next one a handful."""
+    if run is None:
+        return
+    if (run / HOLDOUT).is_file() and (run / HOLDOUT).stat().st_size:
+        yield from read_holdout(run / HOLDOUT)
+    if (anchor := read_origin(run).anchor) and anchor.is_hold_out:
+        yield from anchor.records()
+
+
+def _earlier_readout(model: RewardModel, stored: Readout) -> tuple[Readout, bool]:
+    """The mix and the scales that still hold, and whether the reward is the same."""
+    attributes = model.head.readout.attributes
     scales = [each for each in stored.scales if each.attribute in ("", *attributes)]
     if attributes and set(attributes) != set(stored.attributes):
         # Other attributes give another reward, so only their own units still hold.
         units = [each for each in scales if each.attribute]
-        return Readout.equal(attributes).model_copy(update={"scales": units}), {}
+        return Readout.equal(attributes).model_copy(update={"scales": units}), False
     readout = Readout(attributes=attributes, mix=stored.mix if attributes else {}, scales=scales)
-    is_same_reward = readout.with_mix(model.config.model.mix) == readout
-    return readout, manifest.model_dump(include=_FIGURES, exclude_none=True) if is_same_reward else {}
+    return readout, readout.with_mix(model.config.model.mix) == readout

@@ -4,12 +4,11 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -36,7 +35,7 @@ from lora_rm.model.inference import compute_finite_values
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.model.saving import save_adapter
 from lora_rm.records import Conversation
-from lora_rm.training.anchor import anchor_rewards, anchored
+from lora_rm.training.anchor import anchored
 from lora_rm.training.checkpoint import RunState, Tensors
 from lora_rm.training.distributed import Processes
 from lora_rm.training.folder import mark_unfinished
@@ -51,6 +50,7 @@ from lora_rm.training.validation import Validator
 logger = logging.getLogger(__name__)
 
 _FEWEST_OF_A_CLASS = 10
+_FEWEST_TO_REFIT = 100
 
 
 @dataclass(frozen=True)
@@ -65,34 +65,41 @@ class Outputs:
     origin: Origin
     validator: Validator
     objective: Objective
+    _findings: list[Finding] = field(default_factory=list)
 
     def use_readout(self, weights: Mapping[str, Tensor]) -> Readout:
         """Have the model read its outputs as it does with these weights, the objective's among them."""
         self.model.head.readout = self.objective.readout(weights)
         return self.model.head.readout
 
-    def _use_readout_of_result(self, weights: Tensors) -> None:
-        readout, earlier = self.use_readout(weights or self.objective.parameters), self.origin.earlier_readout
-        if earlier and self.origin.earlier_rewards and set(earlier.scales) & set(readout.scales):
+    def _settle(self, weights: Tensors) -> tuple[Tensors, Tensor | None]:
+        """The weights to write, with their held-out values. The model is given their readout."""
+        readout, origin = self.use_readout(weights or self.objective.parameters), self.origin
+        store, values = self.data.eval, self.validator.best_values
+        if origin.anchor and origin.earlier_readout:
             forward = Forward(self.model, self.processes, self.state.memory.token_budget)
             with using_weights(self.model.trained_parameters(), weights):
-                now = anchor_rewards(forward, self.data.train, readout)
-            readout = anchored(readout, earlier, np.array(self.origin.earlier_rewards), now)
-        store, values = self.data.eval, self.validator.best_values
+                kept = anchored(forward, origin.anchor, self.data.train, readout, origin.earlier_readout)
+            weights, readout, self._findings[:] = weights | kept.head, kept.readout, [kept.finding]
+            if values is not None:
+                with using_weights(self.model.trained_parameters(), weights):
+                    values = self.validator.values(forward, readout)
         if store and values is not None:
             readout = _calibrated(readout, store.select(self._unseen(store)), values[:, 0].double().numpy())
         self.model.head.readout = readout
+        return weights, values
 
-    def write_adapter(self, weights: Tensors, *, unfinished: bool = False) -> None:
-        """Write these weights or, with none, those in the model."""
-        store, rewards = self.data.eval, self.validator.best_values
-        if store and rewards is None and not unfinished:
+    def write_adapter(self, weights: Tensors) -> Tensors:
+        """Write these weights or, with none, those in the model. Return them as they were written."""
+        if self.data.eval and self.validator.best_values is None:
             raise TrainingError(
                 "The held-out rewards were never finite, so there is no result. "
                 "Lower train.learning_rate, or set model.dtype=float32."
             )
-        self._use_readout_of_result(weights)
-        self.processes.from_main(lambda: self._write_adapter(weights, unfinished))
+        weights, values = self._settle(weights)
+        self.validator.best_values = values
+        self.processes.from_main(lambda: self._write_adapter(weights, values, unfinished=False))
+        return weights
 
     def write_adapter_so_far(self, weights: Tensors) -> None:
         """Leave a model to use, should the run go no further. One from a later step stays."""
@@ -104,12 +111,12 @@ class Outputs:
                     return
             mark_unfinished(self._folder)
             try:
-                self._write_adapter(weights, unfinished=True)
+                self._write_adapter(weights, values, unfinished=True)
             except VerificationError:
                 logger.warning("No adapter is written at step %d: its rewards are not finite.", step)
 
         if step or self.state.best:
-            self._use_readout_of_result(weights)
+            weights, values = self._settle(weights)
             self.processes.from_main(write)
 
     def write_summary_and_report(self) -> Json:
@@ -147,9 +154,9 @@ class Outputs:
     def _unseen(self, store: Store) -> Mask:
         return ~store.seen_in(self._trained_prompts())
 
-    def _held_out(self) -> Json | None:
+    def _held_out(self, rewards: Tensor | None) -> Json | None:
         """The figures of the best weights, from the rewards that were computed when they were picked."""
-        store, rewards = self.data.eval, self.validator.best_values
+        store = self.data.eval
         if store is None or rewards is None:
             return None
         figures = self.validator.figures(rewards, self.model.head.readout, unseen=self._unseen(store))
@@ -158,6 +165,8 @@ class Outputs:
     def _temperature(self, store: Store, values: Tensor) -> float | None:
         # Fitted to prompts that were trained on, it would make the model overconfident.
         pairs = store.select(self._unseen(store)).pairs() or store.pairs()
+        if len(pairs) < _FEWEST_TO_REFIT and "temperature" in self.origin.earlier_figures:
+            return self.origin.earlier_figures["temperature"]
         return fit_temperature(pairs.gaps(values[:, 0].numpy()), pairs.value) if pairs else None
 
     @cached_property
@@ -203,11 +212,12 @@ class Outputs:
             loss_from_hardening=loss_from_hardening,
             last_comparisons=self._last_steps()[1:],
             judges=self.data.train.judges(),
+            since_earlier=self._findings,
         )
         return judge(self._figures, facts, lambda name: source_names.get(name, "other sources"))
 
-    def _write_adapter(self, weights: Tensors, unfinished: bool) -> None:
-        store, rewards, figures = self.data.eval, self.validator.best_values, self._held_out()
+    def _write_adapter(self, weights: Tensors, rewards: Tensor | None, *, unfinished: bool) -> None:
+        store, figures = self.data.eval, self._held_out(rewards)
         recorded = {
             "data": self.data.counts(),
             "data_fingerprint": self.origin.data_fingerprint,
@@ -221,11 +231,12 @@ class Outputs:
         if not unfinished:
             with using_weights(self.model.trained_parameters(), weights):  # The probes score with them.
                 info["verdict"] = list(map(asdict, self._verdict(numbered_sources(self._source_names))))
-        fields: dict[str, Any] = {**self.origin.earlier_figures, "info": info}
+        fields: dict[str, Any] = {"info": info}
         if store and figures and rewards is not None:
             fields |= {"reward_mean": figures["reward_mean"], "reward_std": figures["reward_std"] or None}
-            if temperature := self._temperature(store, rewards):
-                fields["temperature"] = temperature
+        fields |= self.origin.earlier_figures  # The rewards are on the earlier scale.
+        if store and rewards is not None and (temperature := self._temperature(store, rewards)):
+            fields["temperature"] = temperature
         path = self._folder / ADAPTER
         try:
             with using_weights(self.model.trained_parameters(), weights), atomic_folder(path) as scratch:
@@ -237,7 +248,7 @@ class Outputs:
             ) from error
 
     def _summary(self, verdict: list[Finding]) -> Json:
-        state, held_out = self.state, self._held_out()
+        state, held_out = self.state, self._held_out(self.validator.best_values)
         train_seconds = state.totals.warm_start_seconds + state.totals.step_seconds
         recent, correct, decided = self._last_steps()
         return {

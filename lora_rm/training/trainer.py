@@ -254,8 +254,7 @@ class Trainer:
         if self.state.totals.skipped_steps == self.state.step:
             raise self._diverged()
         self.save(with_adapter=False)
-        self.outputs.write_adapter(self._result)
-        set_weights(self.stepper.parameters, self._result)
+        set_weights(self.stepper.parameters, self.outputs.write_adapter(self._result))
         self.monitor.seconds()
         return self.outputs.write_summary_and_report()
 

@@ -206,7 +206,7 @@ def test_the_prompts_of_an_earlier_run_count_as_trained_on(backbone, tmp_path, c
     first = run(backbone, PAIRS[:12], tmp_path / "first", {"data.eval_fraction": 0, "train.max_steps": 1})
     settings = {"train.start_from": first, "train.max_steps": 1}
     second = run(backbone, PAIRS[12:20], tmp_path / "second", settings, eval_data=PAIRS[9:12] + PAIRS[20:])
-    assert "trained on the prompts of 3 of the 7 held-out comparisons" in caplog.text
+    assert "trained on the prompts of 3 of the 7 comparisons" in caplog.text
     assert lora_rm.evaluate(second, PAIRS, probes=0)["trained_prompts"]["seen"]["comparisons"] == 20
 
 

@@ -10,8 +10,6 @@ from safetensors.torch import load_file, save_file
 import lora_rm
 from lora_rm import ModelError, train
 from lora_rm.artifacts.manifest import read_manifest
-from lora_rm.artifacts.readout import Readout, Scale
-from lora_rm.training.anchor import anchored
 from tests.tiny import PAIRS
 from tests.training.helpers import ATTRIBUTES, THUMBS, rated, run, write_rows
 
@@ -115,7 +113,7 @@ def test_ratings_of_attributes_keep_the_mix_and_the_scales_that_they_cannot_refi
     arguments = earlier, tmp_path / "second", rows, {"train.max_steps": 2, "train.save_every": 1}
     after = lora_rm.load(go_on(*arguments)).readout
     assert after.coefficients() == pytest.approx(before.coefficients())
-    assert after.line_of("long") == before.line_of("long")
+    assert after.scale_of("long").source == before.scale_of("long").source
     assert after.scale_of("", "good_bad") and after.scale_of("", "rating")
     assert after.line_of("right") != before.line_of("right")
 
@@ -147,23 +145,6 @@ def test_the_probability_stays_where_new_data_cannot_give_one(labelled, tmp_path
     second = go_on(labelled, tmp_path, data, {"train.head_learning_rate": None})
     before, after = lora_rm.load(labelled), lora_rm.load(second)
     assert predicted(after, "probability") == pytest.approx(predicted(before, "probability"), abs=0.02)
-
-
-@pytest.mark.parametrize("held_out", [0.25, 0])
-def test_a_kept_probability_and_rating_follow_a_reward_that_pairs_stretch(backbone, tmp_path, held_out):
-    noisy = [row | {"label": row["label"] == bool(n % 5)} for n, row in enumerate(THUMBS)]
-    first = run(backbone, [noisy, rated(4, 2)], tmp_path / "first", {"train.max_steps": 1})
-    settings = {"train.max_steps": 20, "train.learning_rate": 3e-3, "data.eval_fraction": held_out}
-    before, after = lora_rm.load(first), lora_rm.load(go_on(first, tmp_path / "second", PAIRS, settings))
-    assert np.ptp(predicted(after, "reward")) > 2 * np.ptp(predicted(before, "reward"))
-    assert predicted(after, "probability") == pytest.approx(predicted(before, "probability"), abs=0.03)
-    assert predicted(after, "rating") == pytest.approx(predicted(before, "rating"), abs=0.15)
-
-
-def test_responses_that_are_all_alike_shift_a_kept_scale_and_hardly_stretch_it():
-    kept = Readout(scales=[Scale(source="thumbs", attribute="", kind="good_bad", offset=0, slope=1)])
-    before, now = np.random.default_rng(0).normal([[2], [3]], 0.1, (2, 64))
-    assert anchored(kept, kept, before, now).line_of("") == pytest.approx((-0.9, 0.96), abs=0.1)
 
 
 @pytest.mark.parametrize("is_merged", [False, True])
