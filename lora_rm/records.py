@@ -21,6 +21,7 @@ JUDGE = "model_labelled_by"
 """The column of a record that names the model whose labels it holds."""
 CALL_TEXT = "call_text"
 """The key of a ShareGPT call as it was written, for chat templates that have no tool calls."""
+_canonical_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,8 @@ class Label:
     row: int = 0
     columns: Mapping[str, Any] = field(default_factory=dict)
     """As a record's `row` and `columns`, of the row that held this label."""
+    is_negated: bool = False
+    """Of a rating in which lower is better. In `value`, higher always is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +191,7 @@ def is_message(value: object) -> bool:
 
 def text_of(messages: Sequence[Message]) -> str:
     """The messages' contents, one after another."""
-    return "\n\n".join(map(_text, messages))
+    return message_text(messages[0]) if len(messages) == 1 else "\n\n".join(map(message_text, messages))
 
 
 def transcript(messages: list[Message]) -> str:
@@ -202,16 +205,17 @@ def transcript(messages: list[Message]) -> str:
     return "\n\n".join(f"{message['role']}: {turn}" for message, turn in zip(messages, turns, strict=True))
 
 
-def _text(message: Message) -> str:
+def message_text(message: Message) -> str:
     return message.get("content") or message.get(CALL_TEXT) or ""
 
 
 def digest(value: object) -> int:
     """A 63-bit hash of JSON-like data that is the same in every process and release."""
-    text = json.dumps(value, sort_keys=True, default=str)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big") >> 1
+    return (
+        int.from_bytes(hashlib.blake2b(_canonical_json(value).encode(), digest_size=8).digest(), "big") >> 1
+    )
 
 
 def prompt_key(prompt: Sequence[Message]) -> int:
     """What identifies a prompt in hold-out splits, in steps and in checks for leaks."""
-    return digest([[message["role"], _text(message).strip()] for message in prompt])
+    return digest([[message["role"], message_text(message).strip()] for message in prompt])

@@ -367,8 +367,9 @@ class _Writer:
         """Write its judgments, and return the record as JSON."""
         number = self._counts["records"]
         judgments = judgments_of(record, number, links.prompt, sequences, self._attributes)
-        self.content.update(self._append("judgments", judgments))
-        self._append("ties", links.ties(number))
+        self.content.update(judgments)
+        self._files["judgments"].write(judgments)
+        self._files["ties"].write(links.ties(number))
         self._counts["records"] += 1
         if record.judge:
             self.judged.setdefault(record.judge, []).append(number)

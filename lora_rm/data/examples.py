@@ -1,18 +1,20 @@
 """Labelled data as two tables, responses and judgments, which training, evaluation and `inspect` all read."""
 
 import copy
+import struct
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import starmap
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_rm.data.groups import TIE, Groups, find_groups, links_of
-from lora_rm.records import Conversation, Label, Record, text_of
+from lora_rm.data.groups import TIE, Groups, components, find_groups, links_of
+from lora_rm.records import Conversation, Label, Message, Record, text_of
 
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -25,7 +27,7 @@ class Kind(IntEnum):
     GOOD_BAD = 0
     """The chance that the response is good. People's labels are 1 or 0."""
     RATING = 1
-    """A number in the source's own units."""
+    """A number in the source's own units, and negated if lower is better there."""
     COMPARISON = 2
     """The probability that `response` is better than `other`."""
 
@@ -51,8 +53,10 @@ JUDGMENT = np.dtype(
         ("position", "<i4"),  # Among the record's comparisons, or among its labels.
         ("source", "<i2"),
         ("row", "<i8"),
+        ("is_negated", "?"),  # A rating in which the user's lower is better.
     ]
 )
+_pack_judgment = struct.Struct("<Bhdqqdd??qqihq?").pack
 NO_RESPONSE = -1
 _TEXT = np.dtype(
     [(name, "i8") for name in ("hash", "exchange", "chars", "prompt", "prompt_chars", "record", "position")]
@@ -66,26 +70,31 @@ def judgments_of(
     ids: Sequence[int],
     attributes: Sequence[str] = (),
     source: int = 0,
-) -> NDArray[np.void]:
-    """Of the record with this number and prompt key, whose responses have these ids."""
-    columns = {name: column for column, name in enumerate(["", *attributes])}
+) -> bytes:
+    """Entries of `JUDGMENT`, for the record of this number and prompt key, with these response ids."""
+    columns = ["", *attributes]
     found = []
     for position, pair in enumerate(record.comparisons):
         if pair.attribute in columns:
-            said = Kind.COMPARISON, columns[pair.attribute], pair.probability
+            said = Kind.COMPARISON, columns.index(pair.attribute), pair.probability
             terms = ids[pair.chosen], ids[pair.rejected], pair.margin, pair.weight, bool(record.labels), True
-            found.append((*said, *terms, prompt, number, position, source, record.row))
+            found.append((*said, *terms, prompt, number, position, source, record.row, False))
     in_example: list[Label] = []
     for position, label in sorted(enumerate(record.labels), key=lambda each: each[1].response):
         if label.attribute in columns:
             # Another response starts an example, and so does another rater of the same one.
             if any(e.response != label.response or e.attribute == label.attribute for e in in_example):
                 in_example = []
-            said = Kind[label.kind.upper()], columns[label.attribute], label.value
+            said = Kind[label.kind.upper()], columns.index(label.attribute), label.value
             terms = ids[label.response], NO_RESPONSE, 0.0, label.weight, False, not in_example
-            found.append((*said, *terms, prompt, number, position, source, label.row))
+            found.append((*said, *terms, prompt, number, position, source, label.row, label.is_negated))
             in_example.append(label)
-    return np.array(found, JUDGMENT)
+    return b"".join(starmap(_pack_judgment, found))
+
+
+def _identity(messages: list[Message]) -> int:
+    """Of all that a chat template sees. It holds within one process only."""
+    return hash(tuple([repr(each) if len(each) > 2 else (*each.values(),) for each in messages]))
 
 
 def renumber(judgments: NDArray[np.void], new_ids: Indices) -> None:
@@ -169,6 +178,11 @@ class Examples:
     @property
     def value(self) -> Floats:
         return self.judgments["value"]
+
+    @property
+    def sign(self) -> int:
+        """Of one source's ratings on one column: `sign * value` is what the user wrote."""
+        return -1 if self.judgments["is_negated"].any() else 1
 
     @property
     def response(self) -> Indices:
@@ -328,15 +342,11 @@ class Examples:
 
     def linked_sets(self) -> Indices:
         """Number the judgments from 0, alike for those that a chain of shared responses links."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
         # The labels of one record are compared with each other, so each is linked to a node for the record.
         ends = np.where(self.is_label, -1 - self.record, self.judgments["other"])
         ids, nodes = np.unique(np.stack([self.response, ends]), return_inverse=True)
         first, second = nodes.reshape(2, -1)
-        graph = coo_array((np.ones(len(self)), (first, second)), shape=(len(ids), len(ids)))
-        return np.asarray(connected_components(graph, directed=False)[1][first], np.int64)
+        return np.unique(components(first, second, len(ids))[first], return_inverse=True)[1]
 
     def ties(self) -> Indices:
         """What a run that trains on these judgments stores, for `seen_in`."""
@@ -360,15 +370,15 @@ class TextExamples(Examples):
         judgments, ties, responses, count = bytearray(), bytearray(), array("q"), 0
         for number, record in enumerate(records):
             links, prompt_chars = links_of(record), len(text_of(record.prompt))
-            context = hash(repr((record.prompt, dict(record.template_kwargs))))
+            context = _identity(record.prompt), repr(record.template_kwargs)
             for position, response in enumerate(record.responses):
-                key, chars = hash((context, repr(response))), len(text_of(response))
+                key, chars = hash((context, _identity(response))), len(text_of(response))
                 exchange = links.exchanges[position]
                 responses.extend((key, exchange, chars, links.prompt, prompt_chars, number, position))
             ids = range(count, count + len(record.responses))
             source = sources.setdefault(record.source, len(sources))
-            judgments += judgments_of(record, number, links.prompt, ids, attributes, source).tobytes()
-            ties += links.ties(number).tobytes()
+            judgments += judgments_of(record, number, links.prompt, ids, attributes, source)
+            ties += links.ties(number)
             count += len(record.responses)
             if record.judge:
                 self.judged.setdefault(record.judge, []).append(number)

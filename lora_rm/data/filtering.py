@@ -1,7 +1,6 @@
 """The settings for empty responses, ties and duplicates, and the counts of what repeats."""
 
 from array import array
-from collections import Counter
 
 import numpy as np
 
@@ -25,9 +24,10 @@ def context_identity(item: Item) -> int:
 
 
 def _is_empty(response: list[Message]) -> bool:
-    return not any(
-        each["role"] == "assistant" and (each["content"].strip() or "tool_calls" in each) for each in response
-    )
+    for each in response:
+        if each["role"] == "assistant" and (each["content"].strip() or "tool_calls" in each):
+            return False
+    return True
 
 
 class Filter:
@@ -54,12 +54,12 @@ class Filter:
                 return reason
         return None
 
-    def note(self, dropped: Counter[str]) -> None:
-        for reason, count in dropped.items():
-            self._report.notes[f"comparisons left out of rows that were used, {reason}"] += count
+    def note(self, dropped: list[str]) -> None:
+        for reason in dropped:
+            self._report.notes[f"comparisons left out of rows that were used, {reason}"] += 1
 
-    def apply(self, item: Item, dropped: Counter[str]) -> list[Comparison]:
-        """Return the comparisons to keep, and count the others in `dropped`."""
+    def apply(self, item: Item, dropped: list[str]) -> list[Comparison]:
+        """Return the comparisons to keep, and add to `dropped` why each other one is not."""
         context = context_identity(item)
         identities = [identity(response) for response in item.responses]
         has_empty = any(map(_is_empty, item.responses))
@@ -72,15 +72,15 @@ class Filter:
             )
             key = hash((context, comparison.attribute, min(one, other), max(one, other))) & ~3 | direction
             if has_empty and (reason := self._why_not_compared(item, comparison)):
-                dropped[reason] += 1
+                dropped.append(reason)
             elif one == other:
-                dropped["identical responses"] += 1
+                dropped.append("identical responses")
             elif not comparison.weight:
-                dropped["zero weight"] += 1
+                dropped.append("zero weight")
             elif tie and self._settings.ties == "skip":
-                dropped["tie"] += 1
+                dropped.append("tie")
             elif self._seen is not None and key in self._seen:
-                dropped["duplicate"] += 1
+                dropped.append("duplicate")
             else:
                 kept.append(comparison)
                 self._keys.append(key)

@@ -1,8 +1,9 @@
 """Rows that judge one response each. Once the source ends, they make a record for each prompt."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from statistics import fmean
 from typing import Literal
 
@@ -10,9 +11,9 @@ from lora_rm.config.data import DataSettings, Source
 from lora_rm.data.filtering import Filter, context_identity, identity
 from lora_rm.data.formats.items import Item, by_scores, weighted_by
 from lora_rm.data.formats.marks import Mark
-from lora_rm.data.formats.values import MAX_RESPONSES, OddValue, canonical
+from lora_rm.data.formats.values import MAX_RESPONSES, Fields, OddValue, canonical
 from lora_rm.data.report import ReadReport
-from lora_rm.data.scales import Column
+from lora_rm.data.scales import in_another_notation, kind_of, off_the_scale
 from lora_rm.data.sources.rows import Row
 from lora_rm.errors import DataError
 from lora_rm.records import JUDGE, Label, Record, text_of
@@ -30,6 +31,17 @@ class _Rated:
     labels: dict[str, list[float]] = field(default_factory=dict)
     """By attribute: the mean rating, or each rater's thumb."""
 
+    def origin(self) -> tuple[float, int, Fields]:
+        return self.item.weight, self.row, self.item.columns
+
+
+def _by_attribute(rows: list[_Rated]) -> dict[str, list[Mark]]:
+    found = defaultdict(list)
+    for rated in rows:
+        for name, marks in rated.item.marks.items():
+            found[name] += marks
+    return dict(found)
+
 
 class Gathering:
     """Marks give labels, and comparisons within a prompt. Ranks give only comparisons."""
@@ -40,11 +52,11 @@ class Gathering:
         self._source, self._name, self._settings, self._report = source, name, settings, report
         self._filter = kept
         self._rows: list[_Rated] = []
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, list[Mark]] = {}
         self.kinds: dict[str, Literal["good_bad", "rating"]] = {}
+        self._negated: set[str] = set()
         self._outcomes: dict[int, str | None] = {}
         """Why each row is skipped, or None if it is used."""
-        self._rated_again = 0
 
     def add(self, item: Item, row: Row) -> None:
         self._rows.append(_Rated(item, row.number, row.where, self._report.rows))
@@ -61,49 +73,36 @@ class Gathering:
         self._report.used += sum(reason is None for reason in self._outcomes.values())
         self._report.skipped.update(reason for reason in self._outcomes.values() if reason)
 
-    def warnings(self) -> Iterator[str]:
-        if self._rated_again:
-            yield (
-                f"{self._rated_again:,} prompts have a response with several different ratings, and all are "
-                "compared. If they are by different raters, name that column with data.columns.group."
-            )
-        for attribute, column in self._columns.items():
-            if self.kinds[attribute] == "rating" and {mark.value for mark in column.marks} == {-1, 0, 1}:
-                yield (
-                    f"{column.marks[0].column!r} holds -1, 0 and 1, and is read as a rating. "
-                    'If 0 means that no feedback was given, set data.verdicts="{0: skip}".'
-                )
-
     def _fitting(self, rows: list[_Rated], refuse: Callable[[str, OddValue], None]) -> list[_Rated]:
         """The rows whose marks are all in their column's notation and on its scale."""
-        for make_check in (Column.notation_check, Column.scale_check):
-            checks = {name: make_check(column) for name, column in self._columns_of(rows).items()}
-            wrong = set()
-            for rated in rows:
-                for name, marks in rated.item.marks.items():
-                    for mark in marks:
-                        if rated.row_index not in wrong and (problem := checks[name](mark)):
-                            wrong.add(rated.row_index)
-                            refuse(rated.where, OddValue(mark.column, mark.written, problem))
+        for misfits in (in_another_notation, off_the_scale):
+            columns, wrong = _by_attribute(rows).values(), set()
+            problems = {id(mark): why for marks in columns for mark, why in misfits(marks, self._source)}
+            for rated in rows if problems else ():
+                for mark in chain(*rated.item.marks.values()):
+                    if id(mark) in problems and rated.row_index not in wrong:
+                        wrong.add(rated.row_index)
+                        refuse(rated.where, OddValue(mark.column, mark.written, problems[id(mark)]))
             rows = [rated for rated in rows if rated.row_index not in wrong]
         return rows
 
-    def _columns_of(self, rows: list[_Rated]) -> dict[str, Column]:
-        found: dict[str, list[Mark]] = defaultdict(list)
-        for rated in rows:
-            for name, marks in rated.item.marks.items():
-                found[name] += marks
-        return {name: Column(marks, self._source) for name, marks in found.items()}
-
     def _labelled(self, rows: list[_Rated]) -> list[_Rated]:
         """Whether a column holds thumbs or ratings is known only now."""
-        self._columns = self._columns_of(rows)
-        self.kinds = {name: column.kind for name, column in self._columns.items()}
+        self._columns = _by_attribute(rows)
+        for name, marks in self._columns.items():
+            self.kinds[name] = kind_of(marks, self._source)
+            if self.kinds[name] == "rating" and marks[0].lower_is_better:
+                self._negated.add(name)
+            if self.kinds[name] == "rating" and {mark.value for mark in marks} == {-1, 0, 1}:
+                self._report.warnings.append(
+                    f"{marks[0].column!r} holds -1, 0 and 1, and is read as a rating. "
+                    'If 0 means that no feedback was given, set data.verdicts="{0: skip}".'
+                )
         for rated in rows:
             for name, marks in rated.item.marks.items():
                 if self.kinds[name] == "rating":
                     mean = fmean(mark.value for mark in marks)
-                    rated.labels[name] = [-mean if marks[0].lower_is_better else mean]
+                    rated.labels[name] = [-mean if name in self._negated else mean]
                     continue
                 rated.labels[name] = [float((mark.value > 0) != mark.lower_is_better) for mark in marks]
                 for mark, is_good in zip(marks, rated.labels[name], strict=True) if not name else ():
@@ -147,24 +146,16 @@ class Gathering:
             self._outcomes[rated.row_index] = reason
 
     def _check_variety(self, rows: list[_Rated]) -> None:
-        for name, column in self._columns.items():
+        for name, marks in self._columns.items():
             values = [value for rated in rows for value in rated.labels.get(name, ())]
             if len(set(values)) != 1:
                 continue
-            cause = f"only one rating: all {len(values):,} are {values[0]:g}"
+            cause = f"one rating: all {len(values):,} are {marks[0].value:g}"
             if self.kinds[name] == "good_bad":
-                cause = f"only one class: all {len(values):,} labels are {'good' if values[0] else 'bad'}"
-            other = (
-                "leave it out of data.columns.attributes" if name else "name another with data.columns.score"
-            )
-            cut = (
-                f" data.max_rows={self._source.max_rows} may have cut them off."
-                if self._source.max_rows
-                else ""
-            )
+                cause = f"one class: all {len(values):,} labels are {'good' if values[0] else 'bad'}"
             raise DataError(
-                f"{self._name}: {column.marks[0].column!r} has {cause}, so it cannot tell better responses "
-                f"from worse. Add rows that differ, or {other}.{cut}"
+                f"{self._name}: {marks[0].column!r} has only {cause}, so it cannot tell better responses "
+                "from worse. Read rows that differ, or name other labels in data.columns."
             )
 
     def _grouped(self, rows: list[_Rated]) -> Iterator[tuple[list[_Rated], bool]]:
@@ -202,7 +193,7 @@ class Gathering:
 
     def _record(self, group: list[_Rated], *, stands_alone: bool) -> Record:
         labels = [
-            Label(index, self.kinds[name], value, name, rated.item.weight, rated.row, rated.item.columns)
+            Label(index, self.kinds[name], value, name, *rated.origin(), name in self._negated)
             for index, rated in enumerate(group)
             for name, values in rated.labels.items()
             for value in values
@@ -218,17 +209,14 @@ class Gathering:
         self._report.labels += len(labelled)
         return item.record(self._name, group[0].row, labels or (), stands_alone=stands_alone)
 
-    def _compared(self, group: list[_Rated]) -> tuple[Item, Counter[str]]:
+    def _compared(self, group: list[_Rated]) -> tuple[Item, list[str]]:
         """One item with the comparisons that the rows imply, and the reasons why others were left out."""
         first = group[0].item
-        dropped: Counter[str] = Counter()
+        dropped: list[str] = []
         if len(group) == 1:
             return first, dropped
         responses, scores = [rated.item.responses[0] for rated in group], [*map(_score, group)]
         is_thumb = self.kinds.get("") == "good_bad" and first.rank is None
-        if not is_thumb:
-            given = {(identity(text), n) for text, n in zip(responses, scores, strict=True) if n is not None}
-            self._rated_again += len(dict(given)) < len(given)
         shared = {
             k: v for k, v in first.columns.items() if all(each.item.columns.get(k) == v for each in group)
         }

@@ -4,24 +4,26 @@ Each record has *ties*: hashes of what it may share with others. Records that a 
 *group*. Hold-outs, folds and intervals take a group whole, and a run stores the ties that it trained on.
 """
 
-import hashlib
 import json
 import re
-from collections.abc import Iterator
+import struct
 from dataclasses import dataclass
-from functools import lru_cache
+from hashlib import blake2b
 from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_rm.records import Message, Record, digest, prompt_key, text_of
+from lora_rm.records import Message, Record, digest, message_text, prompt_key, text_of
 
 Keys = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 TIE = np.dtype([("record", "<i8"), ("level", "<i4"), ("key", "<i8"), ("in_prompt", "?")])
+_pack_tie = struct.Struct("<qiq?").pack
+_State = tuple[bytes, bool, bytes, bytes, bytes, int, bytes]
+_NOTHING_YET: _State = (b"", False, b"", b"", b"", 0, b"")
 
 # The levels of ties, which are joined from the highest to the lowest.
 _GIVEN = 2**30 + 3
@@ -63,70 +65,73 @@ class Links(NamedTuple):
     """For each response: the tie that any conversation has which goes on from it."""
     found: set[tuple[int, int, bool]]
 
-    def ties(self, number: int) -> NDArray[np.void]:
-        return np.array([(number, *tie) for tie in sorted(self.found)], TIE)
+    def ties(self, number: int) -> bytes:
+        """Entries of `TIE`."""
+        return b"".join([_pack_tie(number, *tie) for tie in sorted(self.found)])
 
 
 def links_of(record: Record) -> Links:
     """Runs store these keys, so how they are computed must not change."""
-    prompt_id, prompt = record_key(record), _turns(record.prompt)
-    earlier = list(_exchanges(prompt))
-    found = {(_PROMPT, prompt_id, False), *((_EXCHANGE, key, True) for key in earlier)}
+    prompt = record_key(record)
+    found = {(_PROMPT, prompt, False)}
     if record.group is not None:
         found.add((_GIVEN, record.group, False))
-    asked = [turn for turn in prompt if turn.role == "user"][-1:]
-    shared: set[tuple[int, bytes]] = set()
+    start, earlier = _walk(_NOTHING_YET, record.prompt, found)
+    for key in earlier:
+        found.add((_EXCHANGE, key, True))
     exchanges = []
-    for response in map(_turns, record.responses):
-        shared.update(_shareable(prompt + response))
-        own = list(_exchanges(asked + response))
-        found.update((_EXCHANGE, key, key in earlier) for key in own)
+    for response in record.responses:
+        (system, had_time, _, asked, _, _, reply), own = _walk(start, response, found)
+        for key in own:
+            found.add((_EXCHANGE, key, key in earlier))
         exchanges.append(own[-1] if own else 0)
-    found.update((level, _key(level, content), False) for level, content in shared)
-    return Links(prompt_id, exchanges, found)
+        if reply:
+            found.add((_COPY, _key(_COPY, asked + reply), False))
+        if reply and had_time:
+            found.add((_RETIMED, _key(_RETIMED, system + asked + reply), False))
+    return Links(prompt, exchanges, found)
 
 
-def _hash(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=8).digest()
+def _walk(
+    before: _State, messages: list[Message], found: set[tuple[int, int, bool]]
+) -> tuple[_State, list[int]]:
+    """Go on through a conversation. Add the tie of what precedes each reply, and return the exchanges."""
+    system, had_time, so_far, asked, question, replies, reply = before
+    exchanges = []
+    for message in messages:
+        text = message_text(message)
+        for call in message.get("tool_calls") or ():
+            text += json.dumps(call.get("function", call), sort_keys=True, default=str)
+        text, role = text.strip().casefold(), message["role"]
+        if role in ("system", "developer"):
+            text, times = _TIME.subn("0", text)
+            system, had_time = system + _said(text), had_time or times > 0
+            continue
+        for speaker, words in (role == "user" and _transcript(text)) or [(role, text)]:
+            said = _said(words)
+            if speaker == "user":
+                asked, question = asked + said, said
+            elif speaker == "assistant" and asked:
+                replies, reply = replies + 1, said
+                # A question alone may be about a document in the system message.
+                found.add((replies, _key(replies, system + so_far if replies == 1 else so_far), False))
+                if question and said:
+                    exchanges.append(_key(_EXCHANGE, question + said))
+            so_far = blake2b(so_far + said, digest_size=8).digest()
+    return (system, had_time, so_far, asked, question, replies, reply), exchanges
 
 
 def _key(level: int, shared: bytes) -> int:
-    return int.from_bytes(_hash(b"%d:" % level + shared)) >> 1
-
-
-class _Turn(NamedTuple):
-    role: str
-    said: bytes
-    """A hash that ignores case and closing punctuation. Empty for a blank turn."""
-    had_time: bool = False
-
-
-def _turns(messages: list[Message]) -> list[_Turn]:
-    turns: list[_Turn] = []
-    for message in messages:
-        text = text_of([message])
-        for call in message.get("tool_calls") or ():
-            text += json.dumps(call.get("function", call), sort_keys=True, default=str)
-        turns += _turns_in(message["role"], text)
-    return turns
-
-
-@lru_cache(maxsize=2048)
-def _turns_in(role: str, text: str) -> list[_Turn]:
-    text = text.strip().casefold()
-    if role in ("system", "developer"):
-        text, times = _TIME.subn("0", text)
-        return [_Turn("system", _said(text), times > 0)]
-    if role == "user" and (texts := _transcript(text)):
-        return [_Turn(*turn) for turn in zip(cycle(("user", "assistant")), map(_said, texts))]
-    return [_Turn(role, _said(text))]
+    return int.from_bytes(blake2b(b"%d:%b" % (level, shared), digest_size=8).digest()) >> 1
 
 
 def _said(text: str) -> bytes:
-    return _hash((text.rstrip(" .?!") or text).encode(errors="replace")) if text else b""
+    """A hash that ignores closing punctuation. Empty for a blank turn."""
+    words = (text.rstrip(" .?!") or text).encode(errors="replace")
+    return words and blake2b(words, digest_size=8).digest()
 
 
-def _transcript(text: str) -> list[str]:
+def _transcript(text: str) -> list[tuple[str, str]]:
     """The turns of two speakers, as in "Customer: ...", up to the first one's last. Else nothing."""
     if not _SPEAKER.match(text):
         return []
@@ -135,37 +140,7 @@ def _transcript(text: str) -> list[str]:
     if not texts[-1]:  # The name of who is to reply.
         texts.pop()
     take_turns = len(set(speakers[::2])) == 1 and len(set(speakers[1::2])) <= 1
-    return texts if take_turns and len(texts) % 2 else []
-
-
-def _exchanges(turns: list[_Turn]) -> Iterator[int]:
-    asked = b""
-    for role, said, _ in turns:
-        if role == "user":
-            asked = said
-        elif role == "assistant" and asked and said:
-            yield _key(_EXCHANGE, asked + said)
-
-
-def _shareable(turns: list[_Turn]) -> Iterator[tuple[int, bytes]]:
-    """The level and the content of each tie of one conversation, but for its exchanges."""
-    system = so_far = asked = reply = b""
-    replies = 0
-    for role, said, _ in turns:
-        if role == "system":
-            system += said
-            continue
-        if role == "user":
-            asked += said
-        if role == "assistant" and asked:
-            replies, reply = replies + 1, said
-            # A question alone may be about a document in the system message.
-            yield replies, system + so_far if replies == 1 else so_far
-        so_far = _hash(so_far + said)
-    if reply:
-        yield _COPY, asked + reply
-        if any(turn.had_time for turn in turns):
-            yield _RETIMED, system + asked + reply
+    return list(zip(cycle(("user", "assistant")), texts)) if take_turns and len(texts) % 2 else []
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +185,16 @@ def among(keys: Keys, others: Keys) -> Mask:
     return np.asarray(np.searchsorted(others, keys, "left") < np.searchsorted(others, keys, "right"))
 
 
+def components(first: Keys, second: Keys, count: int) -> Keys:
+    """For each node, the lowest that these edges lead to. scipy's takes longer to import than to run."""
+    lowest = np.arange(count)
+    while not np.array_equal(one := lowest[first], other := lowest[second]):
+        np.minimum.at(lowest, np.maximum(one, other), np.minimum(one, other))
+        while not np.array_equal(lowest[lowest], lowest):
+            lowest = lowest[lowest]
+    return lowest
+
+
 def find_groups(ties: NDArray[np.void]) -> Groups:
     """The result does not depend on the order of the records."""
     own, given = ties[ties["level"] == _PROMPT], ties[ties["level"] == _GIVEN]
@@ -240,9 +225,6 @@ def _join(leaders: Keys, prompts: Keys, keys: Keys, level: int) -> tuple[Keys, K
     `leaders` has the first prompt of each prompt's group. `prompts` and `keys` have an entry for each tie.
     Returns the new `leaders`, the keys that too many groups have, and those that would chain too many.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     count, groups = len(leaders), leaders[prompts]
     most_parts = count if level >= _COPY else _MOST_CONVERSATIONS
     most_added = count if level == _RETIMED else max(_FEW_PROMPTS, _LARGEST_SHARE * count)
@@ -254,8 +236,7 @@ def _join(leaders: Keys, prompts: Keys, keys: Keys, level: int) -> tuple[Keys, K
     links = np.unique(key_numbers[is_link] * count + groups[is_link])
     is_common = 1 + np.bincount(links // count, minlength=len(distinct)) > most_parts
     is_link &= ~is_common[key_numbers]
-    graph = coo_array((np.ones(is_link.sum()), (groups[is_link], partners[is_link])), shape=(count, count))
-    joined = connected_components(graph, directed=False)[1][leaders]
+    joined = components(groups[is_link], partners[is_link], count)[leaders]
 
     sizes = np.bincount(leaders, minlength=count)
     largest_part = np.zeros(joined.max() + 1, np.int64)
@@ -264,6 +245,5 @@ def _join(leaders: Keys, prompts: Keys, keys: Keys, level: int) -> tuple[Keys, K
     added = np.bincount(joined) - largest_part
     is_refused = (np.bincount(joined, sizes > 0) > most_parts) | (added > most_added)
 
-    _, first_prompts, numbers = np.unique(joined, return_index=True, return_inverse=True)
-    new_leaders = np.where(is_refused[joined], leaders, first_prompts[numbers])
+    new_leaders = np.where(is_refused[joined], leaders, joined)
     return new_leaders, distinct[is_common], keys[is_link & is_refused[joined[prompts]]]

@@ -90,6 +90,7 @@ class _Reading:
         self.other_splits: Counter[str] = Counter()
         self.has_groups = False
         self.columns: dict[str, None] = {}
+        self.wants_attributes = bool(source.columns.get("attributes"))
         self.attributes: set[str] = set()
         """Those that some row has a value for."""
         self.stored_scales: dict[str, set[tuple[str, str]]] = {}
@@ -201,11 +202,12 @@ class _Reading:
         return None
 
     def _keep(self, row: Row, items: list[Item], held_with: int | None) -> Iterator[Record]:
-        dropped: Counter[str] = Counter()
+        dropped: list[str] = []
         records, is_gathered = [], False
         for item in items:
             item.held_with = held_with
-            self.attributes |= attributes_of(item)
+            if self.wants_attributes:
+                self.attributes |= attributes_of(item)
             if item.rank is not None or item.marks or item.chances:
                 self.gathering.add(item, row)
                 is_gathered = True
@@ -223,7 +225,7 @@ class _Reading:
             ] += 1
         yield from records
 
-    def _stored(self, item: Item, record: Record, dropped: Counter[str]) -> list[Record]:
+    def _stored(self, item: Item, record: Record, dropped: list[str]) -> list[Record]:
         """From a hold-out with labels. It keeps the name of the source whose scale its labels are on."""
         if self.settings.labels == "comparisons":
             item.comparisons = [each for each in item.comparisons if not each.attribute]
@@ -275,34 +277,24 @@ class _Reading:
         if lost.total() > self.report.used:
             yield (
                 f"most rows are NOT used: {lost.total():,} of {self.report.rows:,} ({_counted(lost)}). "
-                f"{self._alone_advice()}Check how they are read with `lora-rm inspect FILE --show 3`."
+                "Check how they are read with `lora-rm inspect FILE --show 3`."
             )
         if repeated := Counter({value: count for value, count in self.odd_values.items() if count > 1}):
             yield (
                 f"every row with one of these labels is skipped ({_counted(repeated):.300}). "
                 "If they are grades, give their meanings in data.verdicts."
             )
-        yield from self.gathering.warnings()
-
-    def _alone_advice(self) -> str:
-        if ALONE not in self.report.skipped or not (columns := self.report.columns.get("group")):
-            return ""
-        return f"Ratings are compared within one {columns}; data.columns.group=null compares across them. "
 
     def _explain_nothing_read(self) -> str:
-        if not self.report.rows:
+        report = self.report
+        if not report.rows:
             return f"{self.name} has no rows, so it holds no comparisons. Check that it is the right file."
-        errors = "".join(f"{error} " for error in self.report.errors[:1])
-        read_as = f"The columns were read as {self.report.columns}. " if self.report.columns else ""
+        errors = "".join(f"{error} " for error in report.errors[:1])
         needs = (
-            "A reward model needs two responses to one prompt and which is better, or labels on single ones"
+            "two responses to one prompt and which is better, or with data.labels=all labels on single ones"
         )
-        if "rank" in self.report.columns:
-            needs = "Ranks only compare. For grades, use data.columns.score with data.lower_is_better"
-        elif self.settings.labels == "comparisons" and self.gathering.kinds:
-            needs = "Training with data.labels=all learns from single thumbs and ratings too"
         return (
             f"{self.name} holds no comparisons{' and no labels' if self.settings.labels == 'all' else ''}. "
-            f"All {self.report.rows:,} rows were skipped ({_counted(self.report.skipped)}). "
-            f"{errors}{read_as}{self._alone_advice()}{needs}."
+            f"All {report.rows:,} rows were skipped ({_counted(report.skipped)}). {errors}"
+            f"Their data.columns: {report.columns}. A reward model needs {needs}."
         )

@@ -3,8 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -13,14 +12,10 @@ from lora_rm.data.formats.marks import Mark
 from lora_rm.data.names import plain
 
 Bounds = tuple[float, float]
-Check = Callable[[Mark], str | None]
-"""Says what is wrong with a mark, if anything, in words that follow its value."""
+Misfits = Iterator[tuple[Mark, str]]
+"""Marks, each with what is wrong with it, in words that follow its value."""
 
-_TWO_LEVELS = ({0, 1}, {-1, 1})
-_USUAL = (
-    *_TWO_LEVELS,
-    *({*range(low, high + 1)} for low, high in ((1, 5), (0, 4), (0, 5), (1, 7), (1, 10), (0, 10))),
-)
+_USUAL = ((0, 1), (1, 5), (0, 4), (0, 5), (1, 7), (1, 10), (0, 10))
 _RANGE = re.compile(
     r"(?<![\d.])(?<!\w-)(-\d{1,2}|[01]) ?(?:-|\N{EN DASH}|to|\.\.) ?\+?(\d{1,3})(?![\d.-])"
     r"|(?:out of |\( ?/ ?)(\d{1,3})(?![\d.])"
@@ -29,118 +24,86 @@ _FEWEST_MARKS = 10
 _RARE = 0.05
 
 
-@dataclass(frozen=True)
-class Column:
-    """The marks that one source gives one attribute, or the reward."""
-
-    marks: Sequence[Mark]
-    source: Source
-
-    @property
-    def kind(self) -> Literal["good_bad", "rating"]:
-        if any(mark.notation == "thumb" for mark in self.marks) or self.source.format == "thumbs":
-            return "good_bad"
-        values, stated = {mark.value for mark in self.marks}, _header_scale(self.marks[0].column)
-        is_binary = any(values <= levels for levels in _TWO_LEVELS) and (stated is None or stated[1] == 1)
-        is_plain = all(mark.notation == "number" for mark in self.marks)
-        return "good_bad" if is_binary and is_plain and self.source.format != "ratings" else "rating"
-
-    def _stated(self, mark: Mark) -> tuple[Bounds, str] | None:
-        if scale := self.source.scale:
-            return scale, "that data.scale gives"
-        return (scale, "in its header") if (scale := _header_scale(mark.column)) else None
-
-    def notation_check(self) -> Check:
-        """The notation of most marks is the column's."""
-        thumbs = sum(mark.notation == "thumb" for mark in self.marks)
-        numbers = sum(mark.notation != "thumb" and not _may_be_thumb(mark) for mark in self.marks)
-        tops = Counter(mark.top for mark in self.marks if mark.notation == "fraction")
-
-        def family(mark: Mark) -> object:
-            """None for a mark that fits any ratings."""
-            if mark.notation == "thumb" or (thumbs >= max(numbers, 1) and _may_be_thumb(mark)):
-                return "thumb"
-            if mark.notation == "number" and not mark.value:
-                return None
-            top = mark.top
-            if mark.notation == "stars":
-                top = (top or tops.most_common(1)[0][0]) if tops else None
-            # 4 beside 4/5 might be 4 of 10, unless the scale is stated.
-            stated = self._stated(mark)
-            return "number" if top is None or (stated and stated[0][1] == top) else top
-
-        families = Counter(found for mark in self.marks if (found := family(mark)) is not None)
-        usual = max(families, key=families.__getitem__, default=None)
-        example = next(mark for mark in self.marks if family(mark) == usual)
-
-        def check(mark: Mark) -> str | None:
-            own = family(mark)
-            if own == usual or (own is None and usual != "thumb"):
-                return None
-            shown = [each.top for each in (mark, example) if each.top]
-            fix = f', or set data.scale="[0, {shown[0]:g}]" if they share it' if len(shown) == 1 else ""
-            return (
-                f"while other rows have values such as {example.written!r:.40}. "
-                f"Write all in one notation{fix * ('number' in (own, usual))}"
-            )
-
-        return check
-
-    def scale_check(self) -> Check:
-        if self.kind == "good_bad":
-            return lambda _: None
-        tops = Counter(mark.top for mark in self.marks if mark.top)
-        written: Bounds | None = (0.0, tops.most_common(1)[0][0]) if tops else None
-        guessed = None if written else self._filled_scale()
-
-        def check(mark: Mark) -> str | None:
-            stated = self._stated(mark)
-            known = [
-                stated,
-                ((0.0, mark.top), "of its notation")
-                if mark.top and not (stated and mark.value < 0)
-                else None,
-                (written, "of the other ratings") if written and not stated else None,
-                (guessed, "that the other ratings fill") if guessed and not stated else None,
-            ]
-            for (low, high), origin in filter(None, known):
-                if not low <= mark.value <= high:
-                    fix = "" if mark.top and mark.value > mark.top else ', or set data.scale="[LOW, HIGH]"'
-                    scale = f"the scale from {low:g} to {high:g} {origin}"
-                    return f"outside {scale}. Correct it{fix}"
-            return None
-
-        return check
-
-    def _filled_scale(self) -> Bounds | None:
-        """A usual scale that all but a few marks fill, up to its ends. Continuous scores have none."""
-        counts, total = Counter(mark.value for mark in self.marks), len(self.marks)
-        whole = {value for value in counts if value.is_integer()}
-        is_count = re.search("votes|likes|pmscore", plain(self.marks[0].column))
-        if total < _FEWEST_MARKS or is_count or whole in _USUAL:
-            return None
-        found = []
-        for levels in _USUAL:
-            low, high = min(levels), max(levels)
-            inside = [value for value in counts if low <= value <= high]
-            past = {low: [v for v in counts if v < low], high: [v for v in counts if v > high]}
-            beyond = {end: sum(counts[value] for value in values) for end, values in past.items()}
-            is_filled = len(whole & levels) >= 0.8 * len(levels) and all((2 * v).is_integer() for v in inside)
-            if levels in _TWO_LEVELS:
-                is_filled &= {*inside} == levels
-            # Marks that thin out towards an end may well go on past it.
-            ends_sharply = all(
-                counts[end] >= 3 * beyond[end] or all(abs(value - end) >= 2 for value in past[end])
-                for end in past
-            )
-            is_apart = all(abs(value - end) >= 1 for end in past for value in past[end])
-            if is_filled and ends_sharply and is_apart and 0 < sum(beyond.values()) <= max(1, _RARE * total):
-                found.append((sum(beyond.values()), -len(whole & levels) / len(levels), (low, high)))
-        return min(found)[2] if found else None
+def kind_of(marks: Sequence[Mark], source: Source) -> Literal["good_bad", "rating"]:
+    notations, values = {mark.notation for mark in marks}, {mark.value for mark in marks}
+    if "thumb" in notations or source.format == "thumbs":
+        return "good_bad"
+    is_binary = (values <= {0, 1} or values <= {-1, 1}) and (_header_scale(marks[0].column) or (0, 1))[1] == 1
+    return "good_bad" if is_binary and notations == {"number"} and source.format != "ratings" else "rating"
 
 
-def _may_be_thumb(mark: Mark) -> bool:
-    return mark.notation == "number" and mark.value in (-1, 0, 1)
+def in_another_notation(marks: Sequence[Mark], source: Source) -> Misfits:
+    """The notation of most marks is the column's."""
+    thumbs = sum(mark.notation == "thumb" for mark in marks)
+    takes_thumbs = thumbs >= max(1, sum(mark.value not in (-1, 0, 1) for mark in marks))
+    has_fractions = any(mark.notation == "fraction" for mark in marks)
+
+    def family(mark: Mark) -> object:
+        if mark.notation == "thumb" or (
+            takes_thumbs and mark.notation == "number" and mark.value in (-1, 0, 1)
+        ):
+            return "thumb"
+        top = ((mark.top or 5) if has_fractions else None) if mark.notation == "stars" else mark.top
+        # 4 beside 4/5 might be 4 of 10, unless the scale is stated.
+        stated = top and (source.scale or _header_scale(mark.column))
+        return "number" if stated and stated[1] == top else top or "number"
+
+    # A bare 0 is on any scale.
+    found = [
+        (family(mark), mark) for mark in marks if takes_thumbs or mark.value or mark.notation != "number"
+    ]
+    for usual, _ in Counter(own for own, _ in found).most_common(1):
+        example = next(mark.written for own, mark in found if own == usual)
+        problem = f"while other rows have values such as {example!r:.40}. Write all in one notation"
+        yield from ((mark, problem) for own, mark in found if own != usual)
+
+
+def off_the_scale(marks: Sequence[Mark], source: Source) -> Misfits:
+    if kind_of(marks, source) == "good_bad":
+        return
+    if source.scale:
+        scale, origin = source.scale, "that data.scale gives"
+    elif in_header := _header_scale(marks[0].column):
+        scale, origin = in_header, "in its header"
+    elif top := max(mark.top or 0 for mark in marks):
+        scale, origin = (0, top), "of its notation"
+    elif usual := _usual_scale(marks, source):
+        scale, origin = usual, "of the other ratings"
+    else:
+        return
+    low, high = scale
+    problem = (
+        f'outside the scale from {low:g} to {high:g} {origin}. Correct it, or set data.scale="[LOW, HIGH]"'
+    )
+    yield from ((mark, problem) for mark in marks if not low <= mark.value <= min(high, mark.top or high))
+
+
+def _usual_scale(marks: Sequence[Mark], source: Source) -> Bounds | None:
+    """The scale of all but a few slips, or of all but one value that is a code, such as -1 for no answer."""
+    counts = Counter(mark.value for mark in marks)
+    is_count = re.search("votes|likes|pmscore", plain(marks[0].column))
+    if len(marks) < _FEWEST_MARKS or is_count or min(counts) in source.verdicts.values():
+        return None
+    rated = [value for value in counts if value >= 0]
+    if counts.keys() - rated == {-1} and 1 < max(rated, default=0) <= 10:
+        return min(rated), max(rated)
+    if not all((2 * value).is_integer() for value in counts):  # Continuous scores have no scale.
+        return None
+
+    def share_used(scale: tuple[int, int]) -> float:
+        return len(counts.keys() & range(scale[0], scale[1] + 1)) / (scale[1] - scale[0] + 1)
+
+    low, high = max(_USUAL, key=lambda scale: (share_used(scale), scale[1] - scale[0]))
+    strays = [value for value in counts if not low <= value <= high]
+    is_apart = all(value <= low - 2 or value >= high + 2 for value in strays)
+    count = sum(map(counts.__getitem__, strays))
+    # Marks that thin out towards the end may well go on past it.
+    are_slips = count <= max(1, _RARE * len(marks)) and (is_apart or counts[high] >= 3 * count)
+    is_code = len(strays) == 1 and is_apart
+    is_binary = counts.keys() <= {-1, 0, 1}
+    return (
+        (low, high) if share_used((low, high)) >= 0.8 and (are_slips or is_code) and not is_binary else None
+    )
 
 
 @lru_cache(maxsize=256)

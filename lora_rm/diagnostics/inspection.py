@@ -11,7 +11,6 @@ import numpy as np
 from lora_rm.batching.schedule import order_options, plan_epoch
 from lora_rm.batching.tree import shared_tokens
 from lora_rm.config.schema import Config
-from lora_rm.data.cache import load_entry, temporary_entry
 from lora_rm.data.examples import AnyExamples, Examples, Indices, Kind, Mask, TextExamples
 from lora_rm.data.export import export_pair, export_rows, template_fields
 from lora_rm.data.reading import OnlyTestRows, read_records
@@ -20,7 +19,6 @@ from lora_rm.data.run_columns import is_stream
 from lora_rm.data.sources.split_names import ALL_SPLITS
 from lora_rm.data.sources.stream import source_fingerprint
 from lora_rm.data.splits import held_out
-from lora_rm.data.store import Store
 from lora_rm.display import clear_progress, show_progress
 from lora_rm.errors import DataError
 from lora_rm.files import without_nan
@@ -66,6 +64,7 @@ def _inspect(
     config: Config, encoder: ConversationEncoder | None, show: int, tokens: bool, export: TextIO | None
 ) -> Inspection:
     found, settings, source = Inspection(), config.data, config.data.train[0]
+    task = f"Reading {source.name}"
 
     def watched(records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -74,7 +73,7 @@ def _inspect(
             if export:
                 export.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in export_rows(record))
                 found.exported += sum(not each.attribute for each in record.comparisons)
-            show_progress(f"Reading {source.name}", None, f"{found.report.rows:,} rows so far")
+            show_progress(task, None, f"{found.report.rows:,} rows so far")
             yield record
         clear_progress()
 
@@ -140,6 +139,7 @@ def _judgments(text: Examples) -> Iterator[dict[str, Any]]:
             if kind == Kind.GOOD_BAD:
                 yield entry | {"good": int((values > 0.5).sum()), "bad": int((values <= 0.5).sum())}
             elif kind == Kind.RATING:
+                values = question.judgments.sign * values
                 yield entry | {
                     "min": float(values.min()),
                     "max": float(values.max()),
@@ -174,7 +174,14 @@ def _examples(
 def _labelled_responses(record: Record) -> Iterator[dict[str, Any]]:
     for index, response in enumerate(record.responses):
         if own := [label for label in record.labels if label.response == index]:
-            labels = [{"attribute": e.attribute or None, "kind": e.kind, "value": e.value} for e in own]
+            labels = [
+                {
+                    "attribute": e.attribute or None,
+                    "kind": e.kind,
+                    "value": -e.value if e.is_negated else e.value,
+                }
+                for e in own
+            ]
             weight = {} if own[0].weight == 1 else {"weight": own[0].weight}
             texts = {"prompt": record.prompt, "response": response, **template_fields(record)}
             yield {"row": own[0].row, **texts, "labels": labels, **weight}
@@ -230,6 +237,9 @@ def _character_facts(text: Examples, config: Config) -> dict[str, Any]:
 def _token_facts(
     config: Config, encoder: ConversationEncoder, records: list[Record] | None, report: ReadReport
 ) -> dict[str, Any]:
+    from lora_rm.data.cache import load_entry, temporary_entry  # They load pyarrow, which takes a while.
+    from lora_rm.data.store import Store
+
     source = config.data.train[0]
     if records is None:
         entry = load_entry(source, config.data, encoder)

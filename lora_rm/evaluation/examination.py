@@ -25,7 +25,8 @@ def examine(
     prompts: int = PROMPTS_IN_A_RUN,
 ) -> ModelFigures:
     """Add the probes. `score` gives rewards, and `between` is the encoder's `markers.between`."""
-    data, weights = model.data.on(0), [model.readout.mix.get(name, 0.0) for name in model.data.attributes]
+    data, readout = model.data.on(0), model.readout
+    weights = [readout.mix.get(name, 0.0) * readout.line_of(name)[1] for name in data.attributes]
     # Without labels on the reward, the attribute that adds most to it says which responses are good.
     if not len(data) and max(weights) > 0:
         data = model.data.on(1 + int(np.argmax(weights)))

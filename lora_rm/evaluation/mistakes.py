@@ -32,7 +32,7 @@ def find_mistakes(model: Assessment) -> Iterator[Mistake]:
     for judged in model.sets():
         if judged.subject.kind == "comparison" and judged.subject.attribute:
             offset, slope = model.readout.line_of(judged.subject.attribute)
-            judged = replace(judged, outputs=offset + slope * judged.outputs)
+            judged = replace(judged, outputs=offset + abs(slope) * judged.outputs)
         is_wrong, losses = _errors(judged)
         found += [(losses[index], judged, index) for index in np.flatnonzero(is_wrong)]
     for _, judged, index in sorted(found, key=lambda each: -each[0]):
@@ -65,7 +65,7 @@ def _mistake(model: Assessment, one: JudgmentSet[TextExamples]) -> Mistake:
         ids, names = data.response, ["response"]
         fields |= {"attribute": subject.attribute or None, "kind": subject.kind}
         if subject.kind == "rating":
-            fields |= {"label": data.value.item(), "prediction": one.predicted.item()}
+            fields |= {"label": data.sign * data.value.item(), "prediction": data.sign * one.predicted.item()}
         else:
             fields |= {"label": "good" if one.good[0] else "bad", "prediction": sigmoid(one.predicted).item()}
         fields["reward"] = model.rewards[ids].item()

@@ -132,6 +132,7 @@ def judgment_sets(examples: AnyExamples, values: Floats, readout: Readout) -> li
 def _line(labels: JudgmentSet[Any], readout: Readout) -> Line:
     subject = labels.subject
     if scale := readout.scale_of(subject.attribute, subject.kind, subject.source):
-        return Line(scale.offset, scale.slope, source=scale.source)
+        sign = labels.examples.sign  # A scale is in the user's units, where lower may be better.
+        return Line(sign * scale.offset, sign * scale.slope, source=scale.source)
     fit = metrics.fit_line if subject.kind == "rating" else metrics.fit_logistic
     return Line(*fit(labels.raw, labels.examples.value), fitted=True)

@@ -37,15 +37,17 @@ class Objective:
         self._kinds: dict[tuple[int, int], Kind] = {}
         """By source and column, where there are labels."""
         self._means, self._deviations = np.zeros(shape), np.ones(shape)
+        self._signs = np.ones(shape)
+        """-1 where lower is better. Such ratings train negated, and are predicted as the user wrote them."""
         self.prior_offsets = np.zeros(shape)
         """What predicts each source's labels best without a look at the response."""
         self._can_refit = np.zeros(shape, bool)
         self._earlier = Readout.equal(self.attributes)
         for part in store.select(store.is_label).by_source().values():
             for question in part.questions():
-                self._add_scale(
-                    (int(part.source[0]), question.column), question.kind, question.judgments.value
-                )
+                place = int(part.source[0]), question.column
+                self._add_scale(place, question.kind, question.judgments.value)
+                self._signs[place] = question.judgments.sign
         if self._given_mix and len(store.labels()):
             logger.warning(
                 "With model.mix, the model gives no overall probability or rating, since those are fitted "
@@ -153,22 +155,30 @@ class Objective:
         own = {name: weights[name].detach().cpu().double().numpy() for name in self.parameters}
         scales, refitted = [], set()
         for place, kind in self._kinds.items():
+            sign = self._signs[place]
             scale = Scale(
                 source=self._source_names[place[0]],
                 attribute=["", *self.attributes][place[1]],
                 kind="rating" if kind == Kind.RATING else "good_bad",
-                offset=self._means[place] + self._deviations[place] * own[_OFFSETS][place],
-                slope=self._deviations[place] * np.exp(own[_LOG_SLOPES][place]),
+                offset=sign * (self._means[place] + self._deviations[place] * own[_OFFSETS][place]),
+                slope=sign * self._deviations[place] * np.exp(own[_LOG_SLOPES][place]),
             )
             scales.append(scale)
             if self._can_refit[place]:
                 refitted.add((scale.attribute, scale.kind))
         # These go first, since values are reported on the first scale.
         kept = [each for each in self._earlier.scales if (each.attribute, each.kind) not in refitted]
-        readout = Readout(attributes=self.attributes, mix=self._earlier.mix, scales=kept + scales)
+        readout = Readout(attributes=self.attributes, scales=kept + scales)
         # A learned mix is kept as it weighs the raw outputs, since new labels may be in other units.
-        was_learned = self._earlier.mix != Readout.equal(self.attributes).mix
+        was_learned = self._earlier.mix != _even_mix(self._earlier)
+        mix = _even_mix(readout)
         if self.attributes and (self._has_reward_labels or was_learned):
             mix = dict(zip(self.attributes, (own[_MIX] / readout.slopes()).tolist(), strict=True))
-            readout = readout.model_copy(update={"mix": mix})
+        readout = readout.model_copy(update={"mix": mix})
         return readout.with_mix(self._given_mix)
+
+
+def _even_mix(readout: Readout) -> dict[str, float]:
+    """An attribute in which lower is better counts against the reward."""
+    slopes = zip(readout.attributes, readout.slopes(), strict=True)
+    return {name: (-1 if slope < 0 else 1) / len(readout.attributes) for name, slope in slopes}

@@ -5,7 +5,7 @@ import pytest
 
 from lora_rm.config.data import DataSettings
 from lora_rm.data.examples import TextExamples
-from lora_rm.data.groups import links_of
+from lora_rm.data.groups import TIE, links_of
 from lora_rm.data.reading import read_records
 from lora_rm.data.report import ReadReport
 from lora_rm.errors import DataError
@@ -162,7 +162,7 @@ def test_the_order_of_the_rows_changes_no_group():
 
 def test_the_keys_that_runs_store_stay():
     prompt = [{"role": "system", "content": "S"}, user("Q"), assistant("A"), user("R")]
-    assert links_of(Record(prompt, [[assistant("B")]], [])).ties(0)["key"].tolist() == [
+    assert np.frombuffer(links_of(Record(prompt, [[assistant("B")]], [])).ties(0), TIE)["key"].tolist() == [
         393790193261220441,
         7823350409549979220,
         3083221780653710320,

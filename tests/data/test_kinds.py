@@ -140,13 +140,12 @@ def test_ratings_are_compared_within_one_rater_or_round(column):
     assert len(read(by_two(column), columns={"group": None})[0]) == 4
 
 
-def test_raters_under_an_unknown_name_are_pointed_out():
-    assert "data.columns.group" in read(by_two("who"))[1].warnings[0]
+def test_raters_under_an_unknown_name_can_be_named():
     assert read(by_two("who"), columns={"group": "who"})[0] == [RIGHT, RIGHT]
 
 
 def test_one_rater_for_each_response_names_the_setting():
-    with pytest.raises(DataError, match=r"within one rater; data\.columns\.group=null"):
+    with pytest.raises(DataError, match=r"data\.columns.*'group': 'rater'"):
         read(by_two("rater")[::3], labels="comparisons")
 
 

@@ -111,6 +111,7 @@ def test_ranks_give_no_labels():
         ("Stars 1-5", [4, 2, 6], {}, "1 to 5 in its header"),
         ("rating", [4, 7, 8], {"scale": [1, 7]}, "1 to 7 that data.scale"),
         *(("rating", [*STARS, odd], {}, "1 to 5 .*data.scale") for odd in (55, 7, -1)),
+        ("rating", [*STARS, 6], {}, "1 to 5 .*data.scale"),
         ("rating", [0, 1] * 10 + [5], {}, "0 to 1 .*data.scale"),
     ],
 )
@@ -121,11 +122,30 @@ def test_a_cell_that_does_not_belong_names_its_row(name, values, settings, cause
     assert said(rows, on_error="skip", **settings) == said(rows[:-1], **settings)
 
 
+@pytest.mark.parametrize(
+    ("ratings", "code"), [(STARS, -1), (STARS, 9), (STARS, 99), ([2, 4.25, 5], -1), ([*range(11)], -1)]
+)
+def test_a_code_for_no_answer_is_no_rating_however_frequent(ratings, code):
+    rows = column(ratings * 2 + [code] * 15)
+    with pytest.raises(DataError, match=rf"data\.scale.*data\.verdicts='\{{{code}: MEANING"):
+        read(rows)
+    assert said(rows, verdicts={code: "skip"}) == said(column(ratings * 2))
+    assert len(said(rows, scale=[-1, 99])) == len(rows)
+
+
 def test_what_may_be_a_wider_scale_is_left_alone():
     rng = random.Random(0)
     continuous = [rng.uniform(1, 5) for _ in range(200)] + STARS + [9.5]
     thinning = [1] * 64 + [2] * 32 + [3] * 16 + [4] * 8 + [5] * 4 + [6, 6, 7, 8]
-    for values in (continuous, thinning, [*STARS, 0], [1, 2, 3, 4] * 9 + [5], [*STARS, 6, 7]):
+    for values in (
+        continuous,
+        thinning,
+        [*STARS, 0],
+        [1, 2, 3, 4] * 9 + [5],
+        [*STARS, 6, 7],
+        [-2, -1, 0, 1, 2] * 4,
+        [*STARS, 6, 6, 6],
+    ):
         assert len(said(column(values))) == len(values)
     assert len(said(column([*STARS, 7]), scale=[1, 7])) == 21
     assert len(said(column([4, "3/5"]), scale=[1, 5])) == 2

@@ -133,3 +133,22 @@ def test_attributes_beside_pairs_and_a_model_of_one_output(cli, backbone, adapte
     shown = cli("evaluate", trained.folder, trained.folder, "--data", data, "--report", tmp_path / "r.html")
     assert shown.code == 0, shown.err
     assert all(words in shown.out for words in ("Spearman", "Models on size", "trained on"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["score", "attributes"])
+def test_a_rating_in_which_lower_is_better_is_predicted_as_it_was_written(backbone, tmp_path, role):
+    rows = [{"prompt": p, "response": r, "errors": 11 if good else 15} for p, r, good in SIDES]
+    data, mistakes = write_rows(tmp_path / "errors.jsonl", rows), tmp_path / "mistakes.jsonl"
+    settings = {f"data.columns.{role}": ["errors"], "data.lower_is_better": ["errors"]}
+    assert lora_rm.inspect(data, settings=settings)["judgments"][0]["min"] == 11
+    settings |= {"train.max_steps": 1, "data.eval_fraction": 0.3}
+    trained = lora_rm.train(model=backbone, data=data, output=tmp_path / "run", settings=settings)
+    scored = lora_rm.score(trained, data)
+    predicted = [row["rating"] if role == "score" else row["attributes"]["errors"] for row in scored]
+    assert np.mean(predicted) == pytest.approx(13, abs=2)
+    assert np.corrcoef(predicted, [row["reward"] for row in scored])[0, 1] == pytest.approx(-1)
+    for given in (None, data):
+        result = lora_rm.evaluate(trained, given, probes=0, mistakes=mistakes, overwrite=True)
+        assert result["labels"][0]["mae"] < 4
+        assert {json.loads(line)["label"] for line in mistakes.read_text("utf-8").splitlines()} <= {11, 15}

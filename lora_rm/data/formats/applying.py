@@ -59,6 +59,10 @@ class RowReader:
         self.report, self.tabular, self.ties_equal = report, tabular, ties_equal
         self.prompts = PromptReader(mapping, report.notes, tabular=tabular)
         self.verdicts = Verdicts(mapping, report) if mapping["responses"] else None
+        self._sides, self._inner = (
+            mapping["chosen"] + mapping["rejected"],
+            mapping["responses"] and mapping["response"],
+        )
         self._strengths = [role for role in _BOUNDS if mapping[role]]
         self._questions = {"": mapping["score"]} | {name: [name] for name in mapping["attributes"]}
         self._nested = [path for path in mapping.paths() if path not in keys]
@@ -106,8 +110,7 @@ class RowReader:
         if mapping.shape == "labelled":
             return [(column, field_of(fields, column)) for column in mapping["response"]]
         if mapping.shape == "pair":
-            sides = (*mapping["chosen"], *mapping["rejected"])
-            return [(column, each) for column in sides for each in self._listed(fields, column)]
+            return [(column, each) for column in self._sides for each in self._listed(fields, column)]
         columns = mapping["responses"]
         if len(columns) == 1:
             cell = decode(field_of(fields, columns[0]))
@@ -136,7 +139,7 @@ class RowReader:
             raise Malformed(str(column), "is an empty list. Give it a response")
         check_count(len(entries), entries[0][0])
         columns, values = [column for column, _ in entries], [value for _, value in entries]
-        if self.mapping["responses"] and (inner := self.mapping.column("response")):
+        for inner in self._inner:
             values = [lookup(value, inner) if is_object(decode(value)) else value for value in values]
         if self.mapping.turn_is_id:
             turn = self.mapping["turn"][0]

@@ -49,7 +49,7 @@ def export_ranking(record: Record) -> dict[str, Any]:
 
 def _label_entry(label: Label, place: dict[int, int]) -> dict[str, Any]:
     entry = {"response": place[label.response], "kind": label.kind, "value": label.value, "row": label.row}
-    optional = {"attribute": label.attribute, "columns": dict(label.columns)}
+    optional = {"attribute": label.attribute, "columns": dict(label.columns), "is_negated": label.is_negated}
     weight = {} if label.weight == 1 else {"weight": label.weight}
     return entry | weight | {name: value for name, value in optional.items() if value}
 

@@ -135,7 +135,7 @@ def _write(sheet: Sheet, findings: Sequence[Finding], data: TextExamples) -> dic
 def _hint(finding: Finding, index: int, data: TextExamples, fields: dict[str, Any]) -> str:
     question, predicted = finding.question, finding.predicted[index]
     if question.kind == Kind.RATING:
-        text = f"expected about {predicted:.3g}"
+        text = f"expected about {question.judgments.sign * predicted:.3g}"
     elif question.kind == Kind.GOOD_BAD:
         text = "looks good" if predicted > 0.5 else "looks bad"
     else:
