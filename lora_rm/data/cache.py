@@ -32,7 +32,7 @@ from lora_rm.config.data import DataSettings, Source
 from lora_rm.data.examples import JUDGMENT, judgments_of
 from lora_rm.data.groups import TIE, Links, links_of
 from lora_rm.data.reading import read_records
-from lora_rm.data.report import Notice, ReadReport, notify, recorded_notices
+from lora_rm.data.report import ReadReport
 from lora_rm.data.sources.locate import find_files, is_dataset
 from lora_rm.data.sources.stream import source_fingerprint
 from lora_rm.display import clear_progress, show_progress
@@ -81,7 +81,6 @@ class Entry:
         self.dropped: dict[str, int] = index["dropped"]
         self.judged: dict[str, list[int]] = index["judged"]
         self.content: str = index["content"]
-        self.notices: list[Notice] = index["notices"]
         self.tokens: NDArray[np.int32] = _map(folder, "tokens")
         self.sequences: NDArray[np.void] = _map(folder, "sequences")
         self.judgments: NDArray[np.void] = _map(folder, "judgments")
@@ -230,7 +229,7 @@ def _checksum(folder: Path) -> bytes:
 
 
 def _open(folder: Path) -> Entry | None:
-    """The entry, if it is there and as it was written. Opening it repeats the notices of building it."""
+    """The entry, if it is there and as it was written."""
     try:
         if (folder / "checksum").read_bytes() != _checksum(folder):
             return None
@@ -239,8 +238,6 @@ def _open(folder: Path) -> Entry | None:
         return None
     with suppress(OSError):  # Another process has just deleted it.
         os.utime(folder)
-    for message, level in entry.notices:
-        notify(message, level)
     return entry
 
 
@@ -268,14 +265,14 @@ def _build(
     settings: DataSettings,
     encoder: ConversationEncoder,
 ) -> None:
-    with recorded_notices() as notices, ExitStack() as stack:
+    with ExitStack() as stack:
         writer = _Writer(folder, stack, encoder, settings)
         for batch in _batches(records):
             writer.add(batch)
             show_progress(f"Encoding {batch[0].source}", None, f"{report.rows:,} rows so far")
         clear_progress()
     index = {"report": report.to_json(), "dropped": writer.dropped, "content": writer.content.hexdigest()}
-    write_json(folder / "index.json", index | {"notices": notices, "judged": writer.judged})
+    write_json(folder / "index.json", index | {"judged": writer.judged})
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

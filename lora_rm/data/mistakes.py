@@ -34,14 +34,6 @@ RENAMED = " column"
 _ADDED_ROLES: dict[str, Any] = {name: name for name in ("prompt", "chosen", "rejected")} | dict.fromkeys(
     ("system", "history", "input", "turn", "probability", "scores")
 )
-_NOT_SEEN = (
-    "rows whose responses differ from those in your own columns are read by 'chosen' and 'rejected' alone, "
-    "so a verdict that was corrected in another column is not seen."
-)
-_SWAPPED = (
-    "where a row's two responses were swapped, the one in 'chosen' wins. If you swapped them in your own "
-    "columns instead, name those with data.columns.chosen and data.columns.rejected."
-)
 
 
 def has_own_sides(fields: Fields) -> bool:
@@ -137,7 +129,7 @@ class _MistakesReader(FileReader):
                 if item := _same_pair(listed, whole, fields.get("attribute") or ""):
                     return [self._corrected(listed, item, fields)]
         if self.own and has_own_sides(fields):
-            self._warn(_NOT_SEEN)
+            self.report.notes["rewritten rows, read by 'chosen' and 'rejected' alone"] += 1
         return [listed]
 
     def _corrected(self, listed: Item, own: Item, fields: Fields) -> Item:
@@ -147,13 +139,8 @@ class _MistakesReader(FileReader):
         if place_of(listed.responses[0], _own_fields(fields)) != fields.get(SIDES[1]):
             self.report.notes["verdicts from your own columns that overrule 'chosen'"] += 1
             return own
-        if self.own and self.own.mapping.shape == "pair":  # A swap in either pair of columns looks alike.
-            self._warn(_SWAPPED)
+        self.report.notes["swapped rows, in which the response in 'chosen' wins"] += 1
         return replace(own, comparisons=[replace(verdict, probability=1.0)])
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self.report.warnings:
-            self.report.warnings.append(warning)
 
 
 def _same_pair(listed: Item, whole: Item, attribute: str) -> Item | None:

@@ -2,31 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 logger = logging.getLogger(__name__)
-
-Notice = tuple[str, int]
-_recorded: ContextVar[list[Notice]] = ContextVar("recorded")
-
-
-def notify(message: str, level: int = logging.INFO) -> None:
-    """Log how a source is read. The token cache stores these notices, and repeats them on a hit."""
-    logger.log(level, "%s", message)
-    _recorded.get([]).append((message, level))
-
-
-@contextmanager
-def recorded_notices() -> Iterator[list[Notice]]:
-    token = _recorded.set([])
-    try:
-        yield _recorded.get()
-    finally:
-        _recorded.reset(token)
 
 
 @dataclass

@@ -196,10 +196,6 @@ def test_a_tsv_with_quoting_is_still_unquoted_and_checked(save):
         {"prompt": Q, "completions": ["a", "b"], "labels": [True, False]},
         {"prompt": Q, "completions": '["a", "b"]', "labels": '["+", "-"]'},
         {"prompt": Q, "completions": ["a", "b"], "labels": ["good", "bad"]},
-        {"problem": Q, "steps": ["a", "b"], "label": 1},
-        {"prompt": Q, "completions": ["a", "b"], "step_labels": [1, 0]},
-        {"question": {"problem": Q}, "label": {"steps": [{"completions": []}]}},
-        {"input": "Why? Step 1: a \u043a\u0438", "label": "Why? Step 1: a +"},
     ],
 )
 def test_step_labels_are_refused_as_such(row):
@@ -208,9 +204,21 @@ def test_step_labels_are_refused_as_such(row):
 
 
 @pytest.mark.parametrize(
-    "row", [{"completions": ["a", "b"], "labels": [True, False]}, {"steps": ["a", "b"], "label": 1}]
+    "row",
+    [
+        {"problem": Q, "steps": ["a", "b"], "label": 1},
+        {"prompt": Q, "completions": ["a", "b"], "step_labels": [1, 0]},
+        {"question": {"problem": Q}, "label": {"steps": [{"completions": []}]}},
+        {"input": "Why? Step 1: a \u043a\u0438", "label": "Why? Step 1: a +"},
+    ],
 )
-def test_scoring_does_not_take_steps_for_responses(row):
+def test_other_shapes_of_step_labels_fit_no_mapping(row):
+    with pytest.raises(DataError, match=r"data\.columns"):
+        read([row])
+
+
+def test_scoring_does_not_take_steps_for_responses():
+    row = {"completions": ["a", "b"], "labels": [True, False]}
     source = Source(rows=[{"prompt": Q, **row}])
     with pytest.raises(DataError, match="step-level labels"):
         list(rows_of_source(source, DataSettings(), None))

@@ -7,7 +7,6 @@ import sys
 import threading
 
 import numpy as np
-import openpyxl
 import pytest
 from transformers import AutoTokenizer
 
@@ -168,26 +167,6 @@ def test_a_tokenizers_options_are_part_of_the_key(backbone, tmp_path):
         found.append(store.sequence(1).ids.tolist())
         assert found[-1] == encoder.encode(next(store.records()).conversations())[1].ids.tolist()
     assert found[0] != found[1]
-
-
-def test_notices_survive_a_hit_even_if_the_first_run_hid_them(tmp_path, caplog):
-    book = openpyxl.Workbook()
-    for row in [["prompt", "chosen", "rejected"], ["Q", "yes", "no"]]:
-        book.active.append(row)
-    book.create_sheet("Empty")
-    book.save(tmp_path / "a.xlsx")
-    (tmp_path / "b.csv").write_bytes("prompt,chosen,rejected\nCafé?,oui,non\n".encode("cp1252"))
-    caplog.set_level(logging.WARNING, "lora_rm")
-    prepare([tmp_path / "a.xlsx", tmp_path / "b.csv"])
-    assert ("Windows-1252" in caplog.text, "reading sheet" in caplog.text) == (True, False)
-    caplog.clear()
-    caplog.set_level(logging.INFO, "lora_rm")
-    prepare([tmp_path / "a.xlsx", tmp_path / "b.csv"], encoder := Counting())
-    assert (encoder.encoded, caplog.text.count("Windows-1252"), caplog.text.count("reading sheet")) == (
-        0,
-        1,
-        1,
-    )
 
 
 def test_the_entries_used_longest_ago_make_room(cache, monkeypatch):

@@ -85,12 +85,11 @@ def test_guards_come_off_after_another_program_saved_the_file(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding": "utf-8-sig", "quoting": csv.QUOTE_ALL}])
-def test_an_apostrophe_in_any_other_file_is_text(tmp_path, options, caplog):
+def test_an_apostrophe_in_any_other_file_is_text(tmp_path, options):
     texts = ["'- Who is there?' he said.", "'@bob thanks' is short.", "'=1+1", "'-5", " Paris "]
     frame = pandas.DataFrame({"prompt": "Q", "response": texts})
     frame.to_csv(path := tmp_path / "a.csv", index=False, lineterminator="\n", **options)
     assert [row["response"] for row in read(path)] == [*texts[:-1], "Paris"]
-    assert caplog.text.count("line 2: the apostrophe") == len(caplog.records) == 1
 
 
 @each_kind

@@ -76,8 +76,6 @@ def detect(sample: Sample, source: Source) -> tuple[Mapping, Sample]:
     try:
         mapping = _complete(sample, given)
     except NoLabels as error:
-        if is_guessed:
-            steps.refuse_steps(sample)
         raise _explained(sample, given, error) from None
     if is_guessed and mapping.shape == "labelled" and not sample.scoring:
         steps.refuse_numbered_rows(sample, mapping)

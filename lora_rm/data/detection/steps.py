@@ -10,12 +10,12 @@ from lora_rm.text.values import decode
 _LABELS = {"true", "false", "0", "1", "-1", "+", "-", "good", "bad", "correct", "incorrect"}
 
 
-def _refusal(column: str, otherwise: str = "") -> Ambiguous:
+def _refusal(column: str, otherwise: str) -> Ambiguous:
     return Ambiguous(
         f"the file, going by {column!r}, holds step-level labels, for a process reward model. The steps "
         "of one solution are not rival responses, and lora_rm compares whole responses. Join each solution's "
-        "steps into one `response`, and give it one true or false `label`."
-        + (f" If they are whole answers already, set {otherwise}." if otherwise else "")
+        "steps into one `response`, and give it one true or false `label`. "
+        f"If they are whole answers already, set {otherwise}."
     )
 
 
@@ -37,15 +37,3 @@ def refuse_numbered_rows(sample: Sample, mapping: Mapping) -> None:
         counting = sum(a.isdecimal() and b == str(int(a[:9]) + 1) for a, b in follows)
         if rows[0][1] in ("0", "1") and 2 * counting > len(follows):
             raise _refusal(column, f"data.columns.response={mapping.column('response')!r}")
-
-
-def refuse_steps(sample: Sample) -> None:
-    """For rows that fit no shape: a list named after steps, PRM800K's `label`, or Math-Shepherd's tags."""
-    for column in sample.columns:
-        for value in map(decode, sample.values(column)):
-            if (
-                (isinstance(value, list) and "step" in sample.name_of(column))
-                or (isinstance(value, dict) and isinstance(value.get("steps"), list))
-                or (isinstance(value, str) and value.endswith(" \u043a\u0438"))
-            ):
-                raise _refusal(column)

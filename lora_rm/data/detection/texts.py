@@ -307,61 +307,34 @@ def _quotes_responses(sample: Sample, column: str, entries: list[list[Any]]) -> 
 
 
 def _unwrapped(sample: Sample, mapping: Mapping) -> Mapping:
-    """Reach into objects such as `{"question": "..."}`, for the prompt and then for the responses."""
-    column = mapping.column("prompt")
-    objects, is_spelled = _objects_in(sample, column)
-    is_wrapped = False
-    if objects:
-        passages = [key for key in objects[0] if names.plain(key) in names.PASSAGES and len(objects[0]) > 1]
-        own = {key: value for key, value in objects[0].items() if key not in passages}
-        # A cell that spells an object with further fields may be the task itself, in JSON.
-        is_wrapped = not is_spelled or (len(own) == 1 and _is_wrapper(str(column), own, names.PROMPT))
-    if is_spelled and not is_wrapped:
-        _refuse_logged_call(sample, mapping, objects[0])
-    if is_wrapped:
-        inner = _text_field(own, names.PROMPT, {"prompt": f"{column}."})
-        inputs = {"input": [f"{column}.{key}" for key in passages]} if passages else {}
-        mapping = mapping.with_columns(inputs | mapping.columns | {"prompt": [f"{column}.{inner}"]})
-    roles = {"pair": ("chosen", "rejected"), "labelled": ("response",)}.get(mapping.shape, ())
-    prefixes = {
-        role: f"{mapping.column(role)}." for role in roles if _objects_in(sample, mapping.column(role))[0]
-    }
-    for role, prefix in prefixes.items():
-        objects, is_spelled = _objects_in(sample, prefix[:-1])
-        if is_spelled and not _is_wrapper(prefix, objects[0], names.NOUNS):
+    """Reach into objects such as `{"question": "..."}`. A cell that spells one may be the text itself."""
+    sides = {"pair": ("chosen", "rejected"), "labelled": ("response",)}.get(mapping.shape, ())
+    inner: Columns = {}
+    doubtful: Columns = {}
+    for role in ("prompt", *sides):
+        column, aliases = mapping.column(role), names.PROMPT if role == "prompt" else names.NOUNS
+        values = sample.values(column) if column else []
+        if not (column and values and all(is_object(decode(value)) for value in values)):
             continue
-        path = prefix + _text_field(objects[0], names.NOUNS, prefixes)
-        if not is_spelled or is_wrapped or names.plain(prefix) == "outputs":
-            mapping = mapping.with_columns({role: [path]})
-        elif role == "response" and role not in mapping.named and len(objects[0]) == 1 and not sample.scoring:
-            offers = [{"data.columns.response": each} for each in (path, prefix[:-1])]
-            raise ask(f"{prefix[:-1]!r} holds JSON, which may wrap the response or be it.", offers)
-    return mapping
-
-
-def _refuse_logged_call(sample: Sample, mapping: Mapping, arguments: dict[str, Any]) -> None:
-    """JSON on both sides of a label may be a call's arguments and its result, around the texts."""
-    results, _ = _objects_in(sample, mapping.column("response"))
-    if results and mapping.shape == "labelled" and not sample.scoring and "prompt" not in mapping.named:
-        whole = {role: mapping[role] for role in ("prompt", "response")}
-        inner = {
-            "prompt": [f"{whole['prompt'][0]}.{_text_paths(arguments, names.PROMPT)[0]}"],
-            "response": [f"{whole['response'][0]}.{_text_paths(results[0], names.NOUNS)[0]}"],
-        }
-        question = "the prompt and the response hold JSON, which may wrap the texts or be them."
-        raise ask(question, [column_settings(inner), column_settings(whole)])
-
-
-def _objects_in(sample: Sample, column: str | None) -> tuple[list[Any], bool]:
-    """The column's values if all are objects, and whether its cells only spell them."""
-    values = sample.values(column) if column else []
-    objects = [decode(value) for value in values]
-    return (objects, isinstance(values[0], str)) if objects and all(map(is_object, objects)) else ([], False)
-
-
-def _is_wrapper(column: str, spelled: dict[str, Any], aliases: tuple[str, ...]) -> bool:
-    is_of_a_call = names.plain(column) in ("inputs", "outputs") and len(spelled) == 1
-    return is_of_a_call or sum(names.plain(key) in aliases for key in spelled) == 1
+        fields = decode(values[0])
+        passages = [key for key in fields if names.plain(key) in names.PASSAGES and len(fields) > 1]
+        own = {key: value for key, value in fields.items() if key not in passages}
+        is_of_a_call = names.plain(column) in ("inputs", "outputs")
+        is_named = len(own) == 1 and names.plain(*own) in aliases and (role == "prompt" or "prompt" in inner)
+        if isinstance(values[0], str) and not (is_named or (is_of_a_call and len(own) == 1)):
+            doubtful[role] = [f"{column}.{_text_paths(own, aliases)[0]}"]
+            continue
+        prefixes = {each: f"{mapping.column(each)}." for each in ([role] if role == "prompt" else sides)}
+        inner[role] = [f"{column}.{_text_field(own, aliases, prefixes)}"]
+        if role == "prompt" and passages and "input" not in mapping.columns:
+            inner["input"] = [f"{column}.{key}" for key in passages]
+    # Beside a label, JSON may be a logged call's result. If only the reply is JSON, that may be the task.
+    if "response" in doubtful and not (sample.scoring or mapping.named >= doubtful.keys()):
+        is_single = len(decode(sample.values(mapping["response"][0])[0])) == 1
+        if is_single or "prompt" in doubtful or "prompt" in inner:
+            offers = [column_settings(doubtful), column_settings({role: mapping[role] for role in doubtful})]
+            raise ask("the response holds JSON, which may wrap the text or be it.", offers)
+    return mapping.with_columns(inner)
 
 
 def _text_paths(value: dict[str, Any], aliases: tuple[str, ...]) -> list[str]:

@@ -6,9 +6,10 @@ import logging
 from collections.abc import Iterable
 from functools import partial
 
-from lora_rm.data.report import notify
 from lora_rm.data.sources.rows import MAX_ROW_CHARACTERS
 from lora_rm.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
 
 # What Excel writes. Given all that it knows, chardet takes English with a few accents for rarer encodings.
 _CANDIDATES = [f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949)] + ["gb18030", "big5", "mac-roman"]
@@ -59,9 +60,7 @@ def _utf8_or_western(lines: Iterable[bytes], name: str) -> str:
         return "utf-8"
     if not _is_western(bytes(sample)):
         raise DataError(f"{name}, line {first}: the text is not UTF-8, nor clearly Windows-1252. {_FIX}")
-    notify(
-        f"{name} is not UTF-8, so it is read as Windows-1252. data.encoding sets another.", logging.WARNING
-    )
+    logger.warning("%s is not UTF-8, so it is read as Windows-1252. data.encoding sets another.", name)
     return "cp1252"
 
 

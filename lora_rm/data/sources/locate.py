@@ -1,15 +1,17 @@
 """Find what a source's path stands for: files, or a data set that `datasets` loads."""
 
 import glob
+import logging
 import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from lora_rm.config.data import Source
-from lora_rm.data.report import notify
 from lora_rm.data.sources.split_names import ALL_SPLITS, split_name, splits_in
 from lora_rm.errors import DataError, suggest
+
+logger = logging.getLogger(__name__)
 
 HUB_SETS: dict[str, dict[str, str]] = {
     "webgpt": {"path": "openai/webgpt_comparisons"},
@@ -164,5 +166,5 @@ def pick_split(loaded: Any, source: Source) -> Any:
     if split not in loaded:
         raise DataError(f"{source.path} has no split {split!r}. Set data.split to one of {list(loaded)}.")
     if len(loaded) > 1 and not source.split:
-        notify(f"{source.path}: reading the split 'train' of {[*loaded]}. data.split picks another.")
+        logger.info("%s: reading the split 'train' of %s. data.split picks another.", source.path, [*loaded])
     return loaded[split]

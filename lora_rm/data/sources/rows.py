@@ -1,5 +1,6 @@
 """A raw row, the limits on one, and the `split` column by which one file holds training and test rows."""
 
+import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +10,6 @@ from typing import Any
 
 from lora_rm.config.data import Source
 from lora_rm.data import names
-from lora_rm.data.report import notify
 from lora_rm.data.sources.locate import has_named_split
 from lora_rm.data.sources.split_names import (
     ALL_SPLITS,
@@ -21,6 +21,8 @@ from lora_rm.data.sources.split_names import (
 from lora_rm.errors import DataError
 from lora_rm.files import Spool
 from lora_rm.text.values import MAX_DEPTH
+
+logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_DOCUMENT_BYTES = 2**30
@@ -143,7 +145,7 @@ def rows_of_split(read: Callable[[Source], Iterator[Row]], source: Source) -> It
     if not others:
         return
     if found:
-        notify(f"{source.name}: reading the split {wanted!r}, and not {listed(others)}.")
+        logger.info("%s: reading the split %r, and not %s.", source.name, wanted, listed(others))
         return
     # The column holds categories, and the Hub or a folder has picked the split already.
     is_about_else = has_named_split(source) or not (source.split or any(map(is_for_testing, others)))

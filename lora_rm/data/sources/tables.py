@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,6 @@ from typing import Any, TextIO
 
 from lora_rm.config.data import Source
 from lora_rm.data import names
-from lora_rm.data.report import notify
 from lora_rm.data.sources.cells import is_result, unguard
 from lora_rm.data.sources.decoding import undecoded
 from lora_rm.data.sources.rows import MAX_ROW_CHARACTERS, TOO_LONG, Row
@@ -124,7 +122,6 @@ def trim(cell: str) -> str:
 
 
 def read_csv_rows(file: TextIO, name: str, source: Source) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines: Iterator[str] = (line.lstrip("\ufeff\x1a") for line in _bounded_lines(file, name))
     head = list(islice(lines, 4 * HEADER_SEARCH))
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\W*', head[0], re.IGNORECASE)):
@@ -140,33 +137,18 @@ def read_csv_rows(file: TextIO, name: str, source: Source) -> Iterator[Row]:
         parsed = _parse_tabs(lines, len("\t".join(header).rstrip().split("\t")), name)
     else:
         parsed = _parse(lines, name, delimiter=delimiter, skipinitialspace=spaced)
-    if is_result(",".join(header)):  # It keeps its guards when a spreadsheet program saves it.
-        yield from table_rows(parsed, name, "line", source, lambda cell: unguard(trim(cell)))
-    else:
-        yield from _noting_guards(table_rows(parsed, name, "line", source, trim))
-
-
-def _noting_guards(rows: Iterator[Row]) -> Iterator[Row]:
-    """An apostrophe is the user's text, unless this was a result whose added columns were deleted."""
-    for row in rows:
-        if cell := next((cell for cell in row.fields.values() if unguard(cell) != cell), None):
-            notify(
-                f"{row.where}: the apostrophe in {cell!r:.40} is read as text, as is any other. If it only "
-                "guards against formulas, remove it, or use xlsx, which needs no guards.",
-                logging.WARNING,
-            )
-            yield from chain([row], rows)
-            return
-        yield row
+    # A result keeps its guards when a spreadsheet program saves it.
+    text_of = (lambda cell: unguard(trim(cell))) if is_result(",".join(header)) else trim
+    yield from table_rows(parsed, name, "line", source, text_of)
 
 
 def read_written_csv_rows(file: TextIO, name: str, source: Source) -> Iterator[Row]:
     """For a file in the form that `data/writing.py` gives it, where no space is a stray one."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    yield from table_rows(_parse(_bounded_lines(file, name), name), name, "line", source, unguard)
+    return table_rows(_parse(_bounded_lines(file, name), name), name, "line", source, unguard)
 
 
 def _bounded_lines(file: TextIO, name: str) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise DataError(f"{name}, line {number}: {TOO_LONG}")

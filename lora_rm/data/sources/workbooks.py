@@ -1,6 +1,7 @@
 """Rows from xlsx workbooks, with every cell as the text that it shows."""
 
 import datetime
+import logging
 import re
 import warnings
 import zipfile
@@ -10,12 +11,13 @@ from typing import IO, Any
 
 from lora_rm.config.data import Source
 from lora_rm.data import names
-from lora_rm.data.report import notify
 from lora_rm.data.sources.cells import is_result, unescape_xml
 from lora_rm.data.sources.rows import Row
 from lora_rm.data.sources.tables import HEADER_SEARCH, find_header, table_rows, trim
 from lora_rm.errors import DataError, suggest
 from lora_rm.text.values import BadCell, TypedCell
+
+logger = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 256 * 2**20
 
@@ -72,7 +74,7 @@ def _pick_sheet(book: Any, name: str, source: Source) -> Any:
             "or list each as a source: {path: FILE, sheet: NAME}."
         )
     if len(titles) > 1:
-        notify(f"{name}: reading sheet {tables[0]!r} of {titles}. data.sheet picks another.")
+        logger.info("%s: reading sheet %r of %s. data.sheet picks another.", name, tables[0], titles)
     return book[tables[0]]
 
 
