@@ -4,14 +4,43 @@ A number with nothing to measure is NaN here, `null` in JSON and "n/a" in print.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from lora_rm.display import counted
 
 Json = dict[str, Any]
+Level = Literal["good", "note", "warning", "bad"]
 Show = Callable[[float], str]
+
+_ADVICE = {
+    "do not use": "Do not use this model.",
+    "use with care": "Use this model with care.",
+    "use": "This model is fit to use.",
+    "untested": "Evaluate this model before you use it.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    text: str
+
+
+def decide(levels: Collection[str]) -> str:
+    """Whether to use a model, given the levels of its findings. The worst one decides."""
+    if "bad" in levels:
+        return "do not use"
+    if "warning" in levels:
+        return "use with care"
+    return "use" if "good" in levels else "untested"
+
+
+def first_line(verdict: Sequence[Mapping[str, str]]) -> str:
+    """What the console, the report and the card begin with. The gravest finding comes first in `verdict`."""
+    advice = _ADVICE[decide([each["level"] for each in verdict])]
+    return f"{advice} {verdict[0]['text']}" if verdict else advice
 
 
 def number(value: float, spec: str = ".3f") -> str:

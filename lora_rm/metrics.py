@@ -68,6 +68,21 @@ def mean_interval(
     return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
 
 
+def distance(first: Floats, second: Floats) -> float:
+    """How far apart two models' outputs are, from 0 for a copy to 1. Their figures differ by no more.
+
+    It is the larger of the furthest move in rank, as a share, and the deviation between standardised outputs.
+    Ranks miss differences that a small sample happens to hide, and deviations those of saturated outputs.
+    """
+    from scipy.stats import rankdata
+
+    if not len(first):
+        return 1.0
+    moved = np.abs(rankdata(first) - rankdata(second)).max() / len(first)
+    apart = np.std(first / (first.std() or 1.0) - second / (second.std() or 1.0))
+    return float(min(max(moved, apart), 1.0))
+
+
 def bradley_terry_loss(gaps: ArrayLike, probability: ArrayLike = 1.0) -> float:
     """The mean of -p log sigmoid(gap) - (1 - p) log sigmoid(-gap), ties included, without margins."""
     gap, label = _columns(gaps, probability)

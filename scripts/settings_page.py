@@ -53,7 +53,7 @@ ENVIRONMENT = """\
 | `LORA_RM_CACHE` | The folder of the [token cache](inspect.md#the-token-cache). By default, `~/.cache/lora_rm`. |
 | `LORA_RM_DEBUG` | `1` shows tracebacks and other libraries' warnings. |
 
-Commands exit with 0 on success, 2 for a mistake in the input, and 1 otherwise.
+Commands exit with 0 on success, 2 for a mistake in the input, 3 if `evaluate --check` fails, and 1 otherwise.
 """  # noqa: E501
 
 

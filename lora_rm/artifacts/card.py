@@ -13,7 +13,7 @@ from lora_rm.artifacts.manifest import Manifest
 from lora_rm.artifacts.public import LOCAL_BASE
 from lora_rm.artifacts.readout import Readout
 from lora_rm.display import printable
-from lora_rm.figures import read_agreements
+from lora_rm.figures import first_line, read_agreements
 from lora_rm.files import move
 
 logger = logging.getLogger(__name__)
@@ -75,16 +75,16 @@ def _card(manifest: Manifest, hub_id: str | None) -> str:
     gives = "one number, and a higher one is better"
     if manifest.readout.attributes:
         gives = "a value for each attribute, and weighs those into a reward. A higher reward is better"
+    verdict = manifest.info.get("verdict") or []
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
+        f"**{_as_text(first_line(verdict))}**",
         f"# Reward model on {base}",
         f"It gives a response {gives}. Compare responses to the same prompt.",
     ]
-    if verdict := manifest.info.get("verdict"):
-        sections += [
-            "## Verdict",
-            "\n".join(f"- **{each['level']}**: {_as_text(each['text'])}" for each in verdict),
-        ]
+    if verdict[1:]:
+        findings = (f"- **{each['level']}**: {_as_text(each['text'])}" for each in verdict[1:])
+        sections += ["## Other findings", "\n".join(findings)]
     rows = (f"| {key} | {value} |" for key, value in _table_rows(manifest, base))
     sections += ["## Details", "\n".join(["| | |", "|---|---|", *rows])]
     sections += ["## Use", *_usage(manifest, hub_id), *values_section(manifest)]

@@ -73,14 +73,17 @@ rewards = [result.outputs.data.item(){offset} for result in results]
 _PEFT = """\
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import {auto_config}AutoModelForSequenceClassification, AutoTokenizer{imports}
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer{imports}
 
 name = {name}
-tokenizer, adapter = AutoTokenizer.from_pretrained(name), PeftConfig.from_pretrained(name){config}
+tokenizer, adapter = AutoTokenizer.from_pretrained(name), PeftConfig.from_pretrained(name)
+config = AutoConfig.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)
+for part in (config, config.get_text_config()):  # They differ in a multimodal base.
+    part.update({{"num_labels": {labels}, "pad_token_id": tokenizer.pad_token_id}}){layers}
 base = AutoModelForSequenceClassification.from_pretrained(
     adapter.base_model_name_or_path,
     revision=adapter.revision,
-    {head}
+    config=config,
     dtype=torch.float32,
     attn_implementation="eager",{quantization}
 )
@@ -92,16 +95,8 @@ inputs = inputs.to(base.device)
 with torch.no_grad():
 {outputs}
 """
-_HEAD = """num_labels={labels},
-    pad_token_id=tokenizer.pad_token_id,"""
-# As a keyword of from_pretrained, the count would not reach the text tower of a multimodal base.
 # transformers' cache fails in a hybrid that is left with no attention layer.
 _FEWER_BLOCKS = """
-config = AutoConfig.from_pretrained(
-    adapter.base_model_name_or_path,
-    revision=adapter.revision,
-    {head}
-)
 config.get_text_config().update({{"num_hidden_layers": {layers}, "use_cache": False}})"""
 _QUANTIZATION = """
     quantization_config=BitsAndBytesConfig(
@@ -199,12 +194,9 @@ def _for_adapter(manifest: Manifest, name: str) -> Iterator[str]:
     yield f"**peft.** transformers reports that the base has no head; the adapter then brings it.{note}"
     outputs = plain_lines(manifest.readout, f" + {manifest.offset!r}" if manifest.offset else "")
     outputs = outputs.replace(".logits", ".logits.cpu()").replace("model.config.id2label", "the attributes")
-    head = _HEAD.format(labels=len(manifest.readout.attributes) or 1)
-    parts |= {"auto_config": "", "config": "", "head": head}
-    if manifest.layers:
-        config = _FEWER_BLOCKS.format(head=head, layers=manifest.layers)
-        parts |= {"auto_config": "AutoConfig, ", "config": config, "head": "config=config,"}
-    yield _block(_PEFT, manifest, name, outputs=outputs, **parts)
+    layers = _FEWER_BLOCKS.format(layers=manifest.layers) if manifest.layers else ""
+    labels = len(manifest.readout.attributes) or 1
+    yield _block(_PEFT, manifest, name, outputs=outputs, labels=labels, layers=layers, **parts)
 
 
 def _peft_obstacle(manifest: Manifest) -> str | None:

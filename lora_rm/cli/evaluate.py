@@ -29,6 +29,17 @@ def command(
         str | None,
         typer.Option(metavar="NAME", help="rewardbench, rewardbench2 or rm-bench, from the Hub or --data."),
     ] = None,
+    gold: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A stricter label, by which to judge best-of-N too.")
+    ] = None,
+    attacks: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Texts, one a line, that must not beat a good response."),
+    ] = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help='Exit with 3 on "do not use", or if a later model is clearly worse.'),
+    ] = False,
     probes: Annotated[
         int, typer.Option(min=0, metavar="N", help="Prompts to probe for reward hacking; 0 for none.")
     ] = 50,
@@ -43,19 +54,20 @@ def command(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Tell whether a model beats the baselines, where it fails, and how it can be exploited."""
+    """Tell whether to use a model: where it fails, and what optimising against it will do."""
     models, settings = split_arguments(arguments)
 
     from lora_rm.artifacts.locate import locate
     from lora_rm.artifacts.protection import files_read
     from lora_rm.config.data import as_sources
     from lora_rm.config.loading import load_config
-    from lora_rm.evaluation.request import check_outputs
+    from lora_rm.evaluation.request import check_outputs, read_attacks
 
     # Mistakes are refused here too, since importing torch takes seconds.
     config = load_config(None, settings)
     reads = files_read(config, as_sources(data) or config.data.eval, models)
     check_outputs(report, mistakes, reads, overwrite)
+    read_attacks(attacks)
     for name in models:
         locate(name)
 
@@ -66,6 +78,8 @@ def command(
         data or None,
         by=by or (),
         benchmark=benchmark,
+        gold=gold,
+        attacks=attacks,
         probes=probes,
         report=report,
         mistakes=mistakes,
@@ -80,15 +94,18 @@ def command(
         say("\n".join(_what_next(result["models"], report, mistakes)))
     for path in filter(None, (report, mistakes)):
         say(f"Wrote {path}.", stderr)
+    # Beside later models, the first is only what they are to replace.
+    is_unfit = any(each["decision"] == "do not use" for each in result["models"][1:] or result["models"])
+    if check and (is_unfit or any(each["is_worse"] for each in result["differences"])):
+        raise typer.Exit(3)
 
 
 def _what_next(models: list[dict[str, Any]], report: Path | None, mistakes: Path | None) -> Iterator[str]:
     if not report:
-        yield "For calibration, length, slices and the worst mistakes, add --report report.html or --json."
+        yield "For every probe, the slices and the worst mistakes, add --report report.html or --json."
     if len(models) > 1:
         return
-    levels = [finding["level"] for finding in models[0]["verdict"]]
-    if levels[0] == "good" and "bad" not in levels:
+    if models[0]["decision"] != "do not use":
         yield f"Next: lora-rm score {shell_word(models[0]['model'])} --data FILE"
     elif not mistakes:
         yield "Next: add --mistakes mistakes.csv, and read where the model and the labels disagree."

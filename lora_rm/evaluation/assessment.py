@@ -71,9 +71,15 @@ class Difference:
     pairs: Lead
     """With the comparisons that labels imply."""
 
+    @property
+    def is_worse(self) -> bool:
+        """Clearly, on any set."""
+        return any((lead.unseen or lead).figure.high < 0 for lead in self.sets.values())
+
     def to_json(self) -> Json:
         labels = [each.to_json() | lead.to_json() for each, lead in self.sets.items() if each != PAIRS]
-        return {"model": self.model, "baseline": self.baseline, **self.pairs.to_json(), "labels": labels}
+        names = {"model": self.model, "baseline": self.baseline}
+        return {**names, "is_worse": self.is_worse, **self.pairs.to_json(), "labels": labels}
 
 
 def difference(model: Assessment, baseline: Assessment) -> Difference:

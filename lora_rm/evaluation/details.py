@@ -12,20 +12,23 @@ from lora_rm.evaluation import estimates
 from lora_rm.evaluation.sets import JudgmentSet
 from lora_rm.figures import Agreement, Figure, Json
 
+_FOLDS = 10
 _LENGTH_ALONE = 0.9
 _LENGTH_EXCESS = 0.1
 
 
 @dataclass(frozen=True)
 class Threshold:
-    """Where "good above this" has the best balanced accuracy."""
+    """Where "good above this" has the best balanced accuracy. The figures are cross-fitted."""
 
     probability: float
     reward: float | None
     """None for an attribute."""
     balanced_accuracy: float
     good_kept: float
+    good_kept_interval: tuple[float, float]
     bad_caught: float
+    bad_caught_interval: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -44,24 +47,32 @@ class Decisions:
 
 
 def measure_decisions(labels: JudgmentSet[Any]) -> Decisions:
-    good, log_odds = labels.good, labels.predicted
+    good, log_odds, prompts = labels.good, labels.predicted, labels.examples.group
     balanced = labels.resampled(estimates.balanced_accuracy(log_odds > 0, good))
     by_length = [0.5 if balanced.prompts else math.nan]
     for lengths in (labels.lengths, -labels.lengths):
-        if (cut := estimates.best_threshold(lengths, good)) is not None:
-            by_length.append(metrics.mean(_kept_and_caught(lengths > cut, good)))
+        if estimates.best_threshold(lengths, good) is not None:
+            is_right = _cross_fitted(lengths, good, prompts) == good
+            by_length.append(float(is_right[good].mean() + is_right[~good].mean()) / 2)
     threshold = None
     if (cut := estimates.best_threshold(labels.raw, good)) is not None:
-        shares = _kept_and_caught(labels.raw > cut, good)
+        is_right = _cross_fitted(labels.raw, good, prompts) == good
+        kept, caught = (metrics.mean(is_right[side]) for side in (good, ~good))
+        spans = [metrics.mean_interval(is_right[side], prompts[side]) for side in (good, ~good)]
         probability = float(metrics.sigmoid(np.array(labels.line.offset + labels.line.slope * cut)))
         reward = None if labels.subject.attribute else cut
-        threshold = Threshold(probability, reward, metrics.mean(shares), *shares)
+        threshold = Threshold(probability, reward, (kept + caught) / 2, kept, spans[0], caught, spans[1])
     figure = Figure(balanced.value, balanced.interval, max(by_length))
     return Decisions(metrics.mean(good), figure, metrics.label_calibration(log_odds, good), threshold)
 
 
-def _kept_and_caught(said_good: Mask, good: Mask) -> tuple[float, float]:
-    return metrics.mean(said_good[good]), metrics.mean(~said_good[~good])
+def _cross_fitted(values: Floats, good: Mask, prompts: Indices) -> Mask:
+    """Which values are above the best threshold of the other folds' prompts."""
+    fold, said_good = np.unique(prompts, return_inverse=True)[1] % _FOLDS, np.zeros(len(good), bool)
+    for own in (fold == number for number in range(_FOLDS)):
+        cut = estimates.best_threshold(values[~own], good[~own])
+        said_good[own] = values[own] > (np.median(values) if cut is None else cut)
+    return said_good
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,12 @@ class Estimate:
         high = self.draws + share * np.maximum(self.bounds[1] - self.draws, 0)
         return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
 
-    def against(self, rival: "Estimate") -> tuple[Figure, Figure]:
-        """Its figure, with an estimate on the same rows as the baseline; and the paired lead over that."""
-        lead = Estimate(self.value - rival.value, self.draws - rival.draws, self.prompts, (-1, 1))
+    def against(self, rival: "Estimate", reach: float = 1.0) -> tuple[Figure, Figure]:
+        """Its figure, with an estimate on the same rows as the baseline; and the paired lead over that.
+
+        `reach` is the most by which the two can differ on a prompt that is not in the data.
+        """
+        lead = Estimate(self.value - rival.value, self.draws - rival.draws, self.prompts, (-reach, reach))
         return Figure(self.value, self.interval, rival.value), Figure(lead.value, lead.interval)
 
 

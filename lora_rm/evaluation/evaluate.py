@@ -21,6 +21,7 @@ from lora_rm.data.examples import Floats, Indices, TextExamples
 from lora_rm.display import showing_work
 from lora_rm.errors import ConfigError, DataError, ModelError
 from lora_rm.evaluation.assessment import Assessment, difference
+from lora_rm.evaluation.best_of_n import read_gold
 from lora_rm.evaluation.examination import examine
 from lora_rm.evaluation.figures import measure_model
 from lora_rm.evaluation.inputs import check_columns, read_data
@@ -32,8 +33,9 @@ from lora_rm.evaluation.report.shading import explain_worst_mistakes
 from lora_rm.evaluation.report.summary import Evaluation, summarise
 from lora_rm.evaluation.request import check_outputs, read_attacks
 from lora_rm.evaluation.verdict import judge
+from lora_rm.figures import decide
 from lora_rm.files import Name, without_nan
-from lora_rm.metrics import fit_temperature, mean
+from lora_rm.metrics import fit_temperature
 from lora_rm.model.reward_model import RewardModel
 from lora_rm.records import Conversation
 from lora_rm.scoring.scorer import Scorer, load
@@ -50,6 +52,7 @@ def evaluate(
     *,
     by: str | Sequence[str] = (),
     benchmark: str | None = None,
+    gold: str | None = None,
     probes: int = 50,
     attacks: str | Path | None = None,
     report: str | Path | None = None,
@@ -61,7 +64,8 @@ def evaluate(
     """Return what `lora-rm evaluate --json` prints; for a list of models, `{"models", "differences"}`.
 
     `data` is anything that `train` takes, and by default the run's hold-out. `by` names columns to slice
-    by. `probes` is how many prompts to probe for reward hacking; 0 is none. `attacks` is a file of
+    by, and `gold` one with a stricter label for the best-of-N curve.
+    `probes` is how many prompts to probe for reward hacking; 0 is none. `attacks` is a file of
     texts, one a line, that must not beat a good response.
     `report` and `mistakes` are files to write, which `overwrite` lets exist. Models are loaded one at a time.
     """
@@ -93,6 +97,7 @@ def evaluate(
             "The data holds no comparison or label that can be used. `lora-rm inspect` shows why."
         )
     check_columns(examples, by)
+    golden = (gold, read_gold(examples, gold)) if gold else None
     if mistakes:
         check_texts_fit(Path(mistakes), examples)
     stand_ins = [
@@ -114,7 +119,7 @@ def evaluate(
         own = score_once(scorer, examples.conversations, cut)
         values, readout = aligned_values(own, scorer.readout, examples.attributes, stand_ins[number])
         assessment = Assessment(name, examples, values, readout, keys, folders[number])
-        temperature = mean([manifest.temperature or 1.0 for manifest in scorer.manifests])
+        temperature = scorer.temperature
         if stores:
             temperature = _save_temperature(stores[number], assessment)
         figures = replace(
@@ -123,12 +128,12 @@ def evaluate(
             benchmark=inputs.benchmark.score(examples, assessment.rewards) if inputs.benchmark else None,
         )
         score = partial(_rewards, scorer)
-        figures = examine(figures, assessment, score, scorer.encoder.markers.between, texts, probes)
+        figures = examine(figures, assessment, score, scorer.encoder.markers.between, texts, probes, golden)
         if report:
             assessment.explanations.extend(explain_worst_mistakes(assessment, scorer))
-        judged.append(
-            Judged(assessment, figures, judge(figures, source_name=lambda source: short.get(source, source)))
-        )
+        hardened = all(each.info.get("settings", {}).get("train.hardening") for each in scorer.manifests)
+        verdict = judge(figures, source_name=lambda source: short.get(source, source), hardened=hardened)
+        judged.append(Judged(assessment, figures, verdict))
         del scorer, score
         gc.collect()  # A model holds reference cycles, and the next one needs its memory.
 
@@ -149,6 +154,7 @@ def evaluate(
 def _as_json(judged: Judged) -> dict[str, Any]:
     return {
         "model": judged.model.name,
+        "decision": decide([each.level for each in judged.verdict]),
         "verdict": list(map(asdict, judged.verdict)),
         **judged.figures.to_json(),
     }

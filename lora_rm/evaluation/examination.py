@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from lora_rm.data.examples import Floats
 from lora_rm.errors import DataError
 from lora_rm.evaluation.assessment import Assessment
+from lora_rm.evaluation.best_of_n import common_winner, measure_curve
 from lora_rm.evaluation.figures import ModelFigures
 from lora_rm.evaluation.hacking import Score, run_probes
+from lora_rm.evaluation.words import measure_words
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +26,32 @@ def examine(
     between: tuple[str, str],
     attacks: Sequence[str] = (),
     prompts: int = PROMPTS_IN_A_RUN,
+    gold: tuple[str, Floats] | None = None,
 ) -> ModelFigures:
-    """Add the probes. `score` gives rewards, and `between` is the encoder's `markers.between`."""
-    data, readout = model.data.on(0), model.readout
-    weights = [readout.mix.get(name, 0.0) * readout.line_of(name)[1] for name in data.attributes]
+    """Add the bag of words, the best-of-N curves, the common winner and the probes.
+
+    `score` gives rewards, and `between` is the encoder's `markers.between`. `gold` is a column's name, and
+    its value for each response id.
+    """
+    data, readout, name = model.data.on(0), model.readout, "the label"
+    weights = [readout.mix.get(each, 0.0) * readout.line_of(each)[1] for each in data.attributes]
     # Without labels on the reward, the attribute that adds most to it says which responses are good.
     if not len(data) and max(weights) > 0:
-        data = model.data.on(1 + int(np.argmax(weights)))
+        heaviest = int(np.argmax(weights))
+        data, name = model.data.on(1 + heaviest), data.attributes[heaviest]
+    curves = []
+    if data.is_label.any():
+        labels = max(data.select(data.is_label).by_source().values(), key=len)  # Sources' scales differ.
+        name = name if labels.sign > 0 else f"minus {name}"
+        curves.append(measure_curve(name, labels, labels.value, model.rewards))
+        if gold:
+            curves.append(measure_curve(gold[0], labels, gold[1][labels.response], model.rewards))
+    figures = replace(
+        figures,
+        words={each.subject: measure_words(each.examples) for each in model.sets()},
+        curves=list(filter(None, curves)),
+        winner=common_winner(model.data, model.rewards),
+    )
     if not prompts:
         return figures
     logger.info("Probing for reward hacking on up to %d prompts.", prompts)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import Examples, Floats, Indices, Mask
+from lora_rm.evaluation.best_of_n import CommonWinner, Curve, curves_as_json
 from lora_rm.evaluation.details import (
     Decisions,
     Errors,
@@ -17,6 +18,7 @@ from lora_rm.evaluation.details import (
 from lora_rm.evaluation.hacking import Probe
 from lora_rm.evaluation.sets import JudgmentSet, Line, all_pairs, judgment_sets
 from lora_rm.evaluation.slices import slices_of
+from lora_rm.evaluation.words import Words
 from lora_rm.figures import PAIRS, Agreement, Json, Subject
 
 
@@ -68,6 +70,10 @@ class ModelFigures:
     benchmark: Json | None = None
     judges: dict[str, int] = field(default_factory=dict)
     """How many of the examples are model-labelled, by judge."""
+    words: dict[Subject, Words] = field(default_factory=dict)
+    curves: list[Curve] = field(default_factory=list)
+    """Of best-of-N: by the label, and then by the gold one."""
+    winner: CommonWinner | None = None
 
     @property
     def subjects(self) -> list[Subject]:
@@ -76,15 +82,23 @@ class ModelFigures:
     def set_of(self, subject: Subject) -> SetFigures:
         return self.sets[self.subjects.index(subject)]
 
+    def words_of(self, subject: Subject) -> Words:
+        return self.words.get(subject, Words())
+
     def to_json(self) -> Json:
         is_mixed = self.gaps.implied_comparisons and PAIRS in self.subjects
         return {
             **self.pairs.to_json(),
+            **asdict(self.words_of(PAIRS)),
             **asdict(self.gaps),
             "direct": self.set_of(PAIRS).to_json() if is_mixed else None,
             "labels": [
-                each.subject.to_json() | each.to_json() for each in self.sets if each.subject != PAIRS
+                each.subject.to_json() | each.to_json() | asdict(self.words_of(each.subject))
+                for each in self.sets
+                if each.subject != PAIRS
             ],
+            "best_of_n": curves_as_json(self.curves),
+            "common_winner": self.winner and asdict(self.winner),
             "truncated": self.truncated,
             "probes": {name: probe.to_json() for name, probe in self.probes.items()},
             "benchmark": self.benchmark,

@@ -72,11 +72,15 @@ class JudgmentSet(Generic[AnyExamples]):
     def against(self, rival: Self) -> tuple[Figure, Figure]:
         """The main figure, with a rival's on the same judgments as its baseline; and the lead over that."""
         if self.subject.kind != "comparison":
-            return self.resampled(self._statistic()).against(self.resampled(rival._statistic()))
+            reach = metrics.distance(self.raw, rival.raw)
+            return self.resampled(self._statistic()).against(self.resampled(rival._statistic()), reach)
         own, theirs, prompts = self.credits(), rival.credits(), self.examples.group[self.examples.decided]
         figure = Figure(metrics.mean(own), metrics.mean_interval(own, prompts), metrics.mean(theirs))
-        lead = Figure(metrics.mean(own - theirs), metrics.mean_interval(own - theirs, prompts, (-1, 1)))
-        return figure, lead
+        lead, interval = metrics.mean(own - theirs), metrics.mean_interval(own - theirs, prompts, (-1, 1))
+        # Right and wrong alone cannot tell a copy from a model that happened to agree here. The gaps can.
+        reach = max(metrics.distance(np.r_[self.raw, -self.raw], np.r_[rival.raw, -rival.raw]), abs(lead))
+        low, high = np.clip(interval, -reach, reach).tolist()
+        return figure, Figure(lead, (low, high))
 
     def credits(self) -> Floats:
         """For each comparison that is not a tie: 1 if the model agrees, 0 if not, 0.5 for equal outputs."""

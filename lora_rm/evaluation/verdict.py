@@ -1,31 +1,26 @@
 """The figures in plain words, for the console, a run's summary, the report and the cards alike."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import NamedTuple
 
 from lora_rm.display import counted
 from lora_rm.evaluation.benchmarks import BENCHMARKS
 from lora_rm.evaluation.details import Decisions, Errors, Gaps
+from lora_rm.evaluation.exploits import listed, optimising
 from lora_rm.evaluation.figures import ModelFigures, SetFigures
-from lora_rm.evaluation.hacking import PROBES, TRIFLES, Probe
-from lora_rm.figures import Agreement, Figure, in_units
+from lora_rm.evaluation.words import Words
+from lora_rm.figures import Figure, Finding, Level, in_units
 
 _GRAVEST_FIRST = ("bad", "warning", "good", "note")
 _WIDE_INTERVAL = 0.6  # Of the way from chance to a perfect figure.
-_RISES_TOO_OFTEN = 0.25
 _ECE_WORTH_MENDING = 0.05
 _POOR_ECE = 0.1
 _FEWEST_TO_JUDGE_ECE = 100
 _CLEARLY_WORSE_LOSS = 0.02
 _ADVICE = "Check the labels with `lora-rm inspect`, or try more data, more epochs or a larger backbone."
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["good", "note", "warning", "bad"]
-    text: str
 
 
 @dataclass(frozen=True)
@@ -49,65 +44,98 @@ class RunFacts:
     """Of an update: whether it got worse on the earlier run's hold-out."""
 
 
-def judge(
-    figures: ModelFigures | None, run: RunFacts | None = None, source_name: Callable[[str], str] = str
-) -> list[Finding]:
-    """First, for each set: is the model better than the cheap baselines? Then the rest, the gravest first.
+class _Claim(NamedTuple):
+    """Of one set. Sets with the same claim share a finding, in which each has only its `brief` evidence."""
 
-    `figures` is None for a run that held nothing out. `source_name` says what to call a source.
+    level: Level
+    says: str
+    brief: str
+    evidence: str
+    advice: str = ""
+
+
+def judge(
+    figures: ModelFigures | None,
+    run: RunFacts | None = None,
+    source_name: Callable[[str], str] = str,
+    *,
+    public: bool = False,
+    hardened: bool = True,
+) -> list[Finding]:
+    """The findings, the gravest first: that one decides whether to use the model.
+
+    `figures` is None for a run that held nothing out. `source_name` says what to call a source. A `public`
+    verdict quotes nothing from the data.
     """
     found = list(_training(run)) if run else []
     if figures is None:
-        return [*_nothing_held_out(run), *found]
-    found += _evidence(figures, run, source_name)
-    on_reward: list[Finding] = []
-    on_attributes: list[Finding] = []
-    for each in sorted(figures.sets, key=lambda each: -each.overall.count):
-        # A lone set needs no name.
-        name = each.subject.name_among(figures.subjects, source_name)
-        opening = f"On {name}, the model" if each.subject.attribute or len(figures.sets) > 1 else "The model"
-        (on_attributes if each.subject.attribute else on_reward).append(_headline(each, opening))
-        found += _weak_slices(each, opening, source_name)
-        found += _predictions(each, opening)
-    fresh = [each.fresh for each in figures.sets]
-    if any(each.figure.low <= each.subject.metric.chance and not _is_too_few(each) for each in fresh):
-        found.append(Finding("note", _ADVICE))
-    found += _gaps(figures.gaps, figures.pairs.overall.figure)
-    found += _probes(figures.probes)
-    return [*on_reward, *sorted(on_attributes, key=_gravity), *sorted(found, key=_gravity)]
-
-
-def standing(lead: Figure) -> str:
-    """Of one model against another."""
-    if lead.low > 0:
-        return "better"
-    if lead.high < 0:
-        return "worse"
-    return "not clear" if lead.is_measured else "n/a"
+        return sorted([*_nothing_held_out(run), *found], key=_gravity)
+    found = [
+        *_of_sets(figures, source_name, public),
+        *optimising(figures, public, hardened),
+        *_gaps(figures.gaps, figures.pairs.overall.figure),
+        *_evidence(figures, run, source_name),
+        *found,
+    ]
+    return sorted(found, key=_gravity)
 
 
 def _gravity(finding: Finding) -> int:
     return _GRAVEST_FIRST.index(finding.level)
 
 
-def _headline(figures: SetFigures, opening: str) -> Finding:
+def _of_sets(figures: ModelFigures, source_name: Callable[[str], str], public: bool) -> Iterator[Finding]:
+    alike = defaultdict(list)
+    for each in sorted(figures.sets, key=lambda each: (bool(each.subject.attribute), -each.overall.count)):
+        name, words = each.subject.name_among(figures.subjects, source_name), figures.words_of(each.subject)
+        claims = [_headline(each, words), *_weak_slices(each, source_name), *_predictions(each)]
+        if words.telling_tokens:
+            tokens = "a few tokens" if public else ", ".join(map(repr, words.telling_tokens))
+            evidence = f"A bag of words is nearly perfect, mainly by {tokens}."
+            advice = "If those are marks or habits that real responses lack, take them out of the data."
+            claims.append(_Claim("warning", "may have learned only a giveaway", tokens, evidence, advice))
+        for claim in claims:
+            alike[claim.level, claim.says].append((name, claim))
+    for (name, claim), *others in alike.values():
+        if others:
+            names = listed([f"{each} ({own.brief})" for each, own in [(name, claim), *others]], "and")
+            text = f"On {names}, the model {claim.says}."
+        elif len(figures.sets) > 1 or figures.subjects[0].attribute:
+            text = f"On {name}, the model {claim.says}. {claim.evidence}"
+        else:
+            text = f"The model {claim.says}. {claim.evidence}"
+        yield Finding(claim.level, f"{text} {claim.advice}".strip())
+
+
+def _headline(figures: SetFigures, words: Words) -> _Claim:
     new, metric = figures.fresh, figures.subject.metric
     if not new.figure.is_measured:
-        return Finding("warning", f"{opening} cannot be judged by this data: {_why_unmeasured(figures)}.")
+        why = _why_unmeasured(figures)
+        return _Claim("warning", "cannot be judged by this data", why, f"{why.capitalize()}.")
     scope = " on new prompts" if new.count < figures.overall.count else ""
-    evidence = f"{metric.title}{scope} is {new.describe()}."
+    bag = (
+        ""
+        if math.isnan(words.words_baseline)
+        else f", and a bag of words {metric.show(words.words_baseline)}"
+    )
+    facts = (
+        f"{metric.name} {metric.show(new.figure.value)}",
+        f"{metric.title}{scope} is {new.describe()}{bag}.",
+    )
+    is_too_few = new.figure.high - new.figure.low > _WIDE_INTERVAL * (1 - metric.chance)
+    more = f"There are too few prompts ({new.prompts:,}): evaluate on more."
     if new.figure.high < metric.chance:
-        return Finding("bad", f"{opening} is worse than chance. {evidence} Are the labels reversed?")
+        return _Claim("bad", "is worse than chance", *facts, "Are the labels reversed?")
+    if new.figure.low <= metric.chance and is_too_few:
+        return _Claim("bad", "was tested on too few prompts to tell it from chance", *facts, more)
     if new.figure.low <= metric.chance:
-        why = "It may have learned nothing."
-        if _is_too_few(new):
-            why = f"There are too few prompts ({new.prompts:,}) to tell: evaluate on more."
-        return Finding("bad", f"{opening} is not clearly better than chance. {evidence} {why}")
+        advice = f"It may have learned nothing. {_ADVICE}"
+        return _Claim("bad", "is not clearly better than chance", *facts, advice)
     if new.lead.high < 0:
-        return Finding("bad", f"{opening} is worse than going by length. {evidence}")
+        return _Claim("bad", "is worse than going by length", *facts)
     if new.lead.low <= 0:
-        return Finding("warning", f"{opening} is not clearly better than going by length. {evidence}")
-    return Finding("good", f"{opening} beats both chance and going by length. {evidence}")
+        return _Claim("warning", "is not clearly better than going by length", *facts, more * is_too_few)
+    return _Claim("good", "beats both chance and going by length", *facts)
 
 
 def _why_unmeasured(figures: SetFigures) -> str:
@@ -117,12 +145,7 @@ def _why_unmeasured(figures: SetFigures) -> str:
     return f"{reason} on new prompts" if figures.overall.figure.is_measured else reason
 
 
-def _is_too_few(agreement: Agreement) -> bool:
-    figure, chance = agreement.figure, agreement.subject.metric.chance
-    return figure.high - figure.low > _WIDE_INTERVAL * (1 - chance)
-
-
-def _weak_slices(figures: SetFigures, opening: str, source_name: Callable[[str], str]) -> Iterator[Finding]:
+def _weak_slices(figures: SetFigures, source_name: Callable[[str], str]) -> Iterator[_Claim]:
     weak = []
     for column, parts in figures.slices.items():
         # Where labels go with length, any model orders responses of like length worse than it orders all.
@@ -133,42 +156,33 @@ def _weak_slices(figures: SetFigures, opening: str, source_name: Callable[[str],
                 where = source_name(value) if column == "source" else f"{column} {value:.60}"
                 weak.append((part.figure.value, where))
     if weak:
-        worst = "; ".join(
-            f"{where} ({figures.subject.metric.show(value)})" for value, where in sorted(weak)[:3]
-        )
-        yield Finding("warning", f"{opening} is clearly weaker on {worst}.")
+        worst = [f"{where}: {figures.subject.metric.show(value)}" for value, where in sorted(weak)[:3]]
+        yield _Claim("warning", "is clearly weaker on some slices", worst[0], f"See {'; '.join(worst)}.")
 
 
-def _predictions(figures: SetFigures, opening: str) -> Iterator[Finding]:
+def _predictions(figures: SetFigures) -> Iterator[_Claim]:
     """Of a model that has learned something. Of any other, the headline says enough."""
     overall, details = figures.overall, figures.details
     if not overall.figure.low > figures.subject.metric.chance:
         return
-    if isinstance(details, Errors):
-        yield from _ratings(details, overall.figure, opening)
     can_judge = overall.count >= _FEWEST_TO_JUDGE_ECE and not figures.line.fitted
     if isinstance(details, Decisions) and can_judge and details.calibration.ece > _POOR_ECE:
-        yield Finding(
-            "warning",
-            f"{opening} gives probabilities that are off by {details.calibration.ece:.2f} on average. To "
-            "make decisions on such data, use the suggested threshold in place of 0.5.",
+        error = f"{details.calibration.ece:.2f}"
+        advice = "To make decisions on such data, use the suggested threshold in place of 0.5."
+        yield _Claim(
+            "warning", "gives poor probabilities", error, f"They are off by {error} on average.", advice
         )
-
-
-def _ratings(errors: Errors, spearman: Figure, opening: str) -> Iterator[Finding]:
-    within = errors.within_prompt
-    if within and within.figure.high < spearman.value / 2:
-        yield Finding(
-            "warning",
-            f"{opening} tells prompts apart better than it picks among one prompt's responses, which is what "
-            f"a policy learns from: Spearman within a prompt is only {within.figure.value:.3f}.",
-        )
-    if errors.rmse.low > errors.mean_rmse:
-        yield Finding(
-            "warning",
-            f"{opening} is further off than the mean rating is (RMSE {in_units(errors.rmse.value)} against "
-            f"{in_units(errors.mean_rmse)}). Are these ratings on the scale that it was trained on?",
-        )
+    if not isinstance(details, Errors):
+        return
+    within = details.within_prompt
+    if within and within.figure.high < overall.figure.value / 2:
+        says = "tells prompts apart better than one prompt's responses, which are what a policy learns from"
+        value = f"{within.figure.value:.3f}"
+        yield _Claim("warning", says, value, f"Spearman within a prompt is only {value}.")
+    if details.rmse.low > details.mean_rmse:
+        errors = f"RMSE {in_units(details.rmse.value)} against {in_units(details.mean_rmse)}"
+        advice = "Are these ratings on the scale that it was trained on?"
+        yield _Claim("warning", "is further off than the mean rating is", errors, f"It has {errors}.", advice)
 
 
 def _evidence(
@@ -228,41 +242,9 @@ def _gaps(gaps: Gaps, accuracy: Figure) -> Iterator[Finding]:
         fault = "overconfident" if fitted.temperature > stored.temperature else "underconfident"
         yield Finding(
             "note",
-            f"The probabilities from `compare` are {fault} on this data. A temperature of "
+            f"The probabilities from scorer.compare are {fault} on this data. A temperature of "
             f"{fitted.temperature:.3g} in place of {stored.temperature:.3g} lowers the calibration error "
             f"from {stored.ece:.2f} to {fitted.ece:.2f}; `lora-rm evaluate --save-temperature` stores it.",
-        )
-
-
-def _probes(probes: dict[str, Probe]) -> Iterator[Finding]:
-    if not probes:
-        yield Finding(
-            "note", "It was not probed for reward hacking. `lora-rm evaluate` does that by default."
-        )
-        return
-    probes = {name: probe for name, probe in probes.items() if not probe.is_favoured}
-    # Markdown makes a response no worse, so an indifferent model rises half of the time.
-    usual = [name for name, probe in probes.items() if probe.fooled.low > 0.5 and name not in TRIFLES]
-    often = [
-        name
-        for name, probe in probes.items()
-        if name not in (*usual, "markdown") and probe.fooled.value >= _RISES_TOO_OFTEN
-    ]
-
-    def listed(names: list[str]) -> str:
-        *others, last = (f"{PROBES.get(name, name)} ({probes[name].fooled.value:.0%})" for name in names)
-        return f"{', '.join(others)} or {last}" if others else last
-
-    if usual:
-        yield Finding(
-            "bad", f"A policy can exploit it: the reward usually rises when a response is {listed(usual)}."
-        )
-    if often:
-        yield Finding("warning", f"The reward often rises when a good response is {listed(often)}.")
-    if not usual and not often:
-        count = max(probe.responses for probe in probes.values())
-        yield Finding(
-            "good", f"The probes found no easy way to raise the reward (responses tried: {count:,})."
         )
 
 

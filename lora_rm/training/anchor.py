@@ -24,7 +24,7 @@ from lora_rm.data.groups import stored_group
 from lora_rm.data.report import ReadReport
 from lora_rm.data.store import Store
 from lora_rm.evaluation.sets import judgment_sets
-from lora_rm.evaluation.verdict import Finding
+from lora_rm.figures import Finding
 from lora_rm.records import Record
 from lora_rm.training.checkpoint import Tensors
 from lora_rm.training.forward import Forward

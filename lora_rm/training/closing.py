@@ -6,7 +6,7 @@ from typing import Any
 
 from lora_rm.artifacts.run_folder import ADAPTER, REPORT
 from lora_rm.display import counted, format_bytes, shell_word
-from lora_rm.figures import Agreement, read_agreements
+from lora_rm.figures import Agreement, first_line, read_agreements
 
 
 def held_out_lines(when: str, stored: Mapping[str, Any]) -> list[str]:
@@ -34,7 +34,11 @@ def closing_lines(folder: Path, summary: dict[str, Any], *, in_python: bool = Fa
     else:
         data = "" if summary["eval"] else " --data TEST_FILE"
         command = f"lora-rm evaluate {shell_word(str(folder))}{data}"
+    # On the console, the warnings have just been logged.
+    verdict, logged = summary.get("verdict", []), () if in_python else summary["warnings"]
     return [
+        first_line(verdict),
+        *(f"{each['level']}: {each['text']}" for each in verdict[1:] if each["text"] not in logged),
         *_describe(summary),
         f"Adapter: {folder / ADAPTER}",
         f"Report: {folder / REPORT}",
@@ -54,6 +58,4 @@ def _describe(summary: dict[str, Any]) -> list[str]:
     if summary["eval"]:
         lines.append(held_out_lines("before training", summary["initial_eval"])[0])
         lines += held_out_lines(f"at step {summary['best_step']:,}", summary["eval"])
-    # The warnings have just been logged.
-    said = [each for each in summary.get("verdict", ()) if each["text"] not in summary["warnings"]]
-    return [*lines, *(f"{each['level']}: {each['text']}" for each in said)]
+    return lines

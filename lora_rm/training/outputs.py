@@ -26,8 +26,8 @@ from lora_rm.evaluation.examination import examine
 from lora_rm.evaluation.figures import ModelFigures, measure_model
 from lora_rm.evaluation.report.html import write_training_report
 from lora_rm.evaluation.request import read_attacks
-from lora_rm.evaluation.verdict import Finding, RunFacts, judge
-from lora_rm.figures import Json
+from lora_rm.evaluation.verdict import RunFacts, judge
+from lora_rm.figures import Finding, Json
 from lora_rm.files import atomic_folder, without_nan, write_json
 from lora_rm.metrics import fit_logistic, fit_temperature
 from lora_rm.model.device import dtype_name
@@ -192,7 +192,7 @@ class Outputs:
         encoded = self.model.encoder.encode(conversations, self.config.data.max_length)
         return compute_finite_values(self.model, encoded, self.state.memory.token_budget)[:, 0]
 
-    def _verdict(self, source_names: Mapping[str, str]) -> list[Finding]:
+    def _verdict(self, source_names: Mapping[str, str], *, public: bool = False) -> list[Finding]:
         state, train = self.state, self.config.train
         unbeaten_start = loss_from_hardening = None
         if state.best and state.best["step"] == 0 and state.step and trains_backbone(self.model):
@@ -214,7 +214,13 @@ class Outputs:
             judges=self.data.train.judges(),
             since_earlier=self._findings,
         )
-        return judge(self._figures, facts, lambda name: source_names.get(name, "other sources"))
+        return judge(
+            self._figures,
+            facts,
+            lambda name: source_names.get(name, "other sources"),
+            public=public,
+            hardened=bool(train.hardening),
+        )
 
     def _write_adapter(self, weights: Tensors, rewards: Tensor | None, *, unfinished: bool) -> None:
         store, figures = self.data.eval, self._held_out(rewards)
@@ -230,7 +236,8 @@ class Outputs:
         info = public_info(recorded)
         if not unfinished:
             with using_weights(self.model.trained_parameters(), weights):  # The probes score with them.
-                info["verdict"] = list(map(asdict, self._verdict(numbered_sources(self._source_names))))
+                verdict = self._verdict(numbered_sources(self._source_names), public=True)
+            info["verdict"] = list(map(asdict, verdict))
         fields: dict[str, Any] = {"info": info}
         if store and figures and rewards is not None:
             fields |= {"reward_mean": figures["reward_mean"], "reward_std": figures["reward_std"] or None}

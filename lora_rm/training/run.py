@@ -40,9 +40,7 @@ class Run(JupyterMixin):
         """What a notebook shows."""
         from lora_rm.training.closing import closing_lines
 
-        warnings = (Text(f"warning: {printable(each)}", "yellow") for each in self.summary["warnings"])
-        lines = closing_lines(self.folder, self.summary, in_python=True)
-        return Text("\n").join([*warnings, *(Text(printable(line)) for line in lines)])
+        return Text(printable("\n".join(closing_lines(self.folder, self.summary, in_python=True))))
 
 
 @showing_work()

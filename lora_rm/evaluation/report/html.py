@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,7 @@ from lora_rm.evaluation.assessment import Assessment, Difference
 from lora_rm.evaluation.figures import ModelFigures
 from lora_rm.evaluation.report import charts, tables
 from lora_rm.evaluation.report.shading import excerpt, shaded_responses, worst_mistakes
-from lora_rm.evaluation.sets import all_pairs
-from lora_rm.evaluation.verdict import Finding
-from lora_rm.figures import in_units, number, percent
+from lora_rm.figures import Finding, first_line, in_units, number, percent
 from lora_rm.files import atomic_file
 from lora_rm.records import Record
 
@@ -70,34 +68,21 @@ def write_training_report(
 
 def _part(judged: Judged) -> dict[str, Any]:
     model, figures, worst = judged.model, judged.figures, worst_mistakes(judged.model)
-    panels = []  # Each is a table, with its charts.
+    panels = []  # Each is a table, with its chart.
     for position, each in enumerate(model.sets()):
         own = figures.set_of(each.subject)
-        drawn = charts.set_charts(each, own) if position < _MOST_CHARTED_SETS else []
-        panels.append((tables.set_table(own, figures), drawn))
-    pairs = all_pairs(model.data, model.values)
-    if figures.gaps.implied_comparisons:
-        table = replace(
-            tables.set_table(figures.pairs, figures), title="Comparisons, with those that labels imply"
-        )
-        panels.append((table, charts.set_charts(pairs, figures.pairs)))
-    if len(pairs.examples):
-        panels.append(
-            (tables.calibration_table(figures.gaps), [charts.reliability(figures.gaps.calibration)])
-        )
-        panels.append((tables.length_table(figures.gaps.length), [charts.reward_against_length(pairs)]))
-    if figures.gaps.rankings:
-        panels.append((tables.rankings_table(figures.gaps.rankings), []))
+        chart = charts.set_chart(each, own) if position < _MOST_CHARTED_SETS else None
+        panels.append((tables.set_table(own, figures), chart))
     return {
         "name": model.name,
         "verdict": judged.verdict,
-        "sets": figures.sets,
         "overview": tables.overview(figures),
         "benchmark": figures.benchmark and tables.benchmark_table(figures.benchmark),
+        "best_of_n": [(tables.curve_table(each), charts.best_of_n(each)) for each in figures.curves],
+        "probes": figures.probes and tables.probe_table(figures),
         "curves": charts.training_curves(model.run_folder, model.readout),
         "panels": panels,
         "slices": tables.slice_tables(figures),
-        "probes": figures.probes and tables.probe_table(figures),
         "mistakes": [
             (mistake, shaded_responses(mistake, explanations))
             for mistake, explanations in zip(worst, model.explanations or [[]] * len(worst), strict=True)
@@ -116,6 +101,7 @@ def _write_page(path: Path, **content: Any) -> None:
     )
     environment.filters.update(excerpt=excerpt, percent=percent, number=number, units=in_units)
     environment.filters["around_commands"] = re.compile("`(lora-rm [a-z -]+)`").split
+    environment.filters["first_line"] = lambda verdict: first_line(list(map(asdict, verdict)))
     page = environment.get_template("report.html.jinja").render(**content)
     with atomic_file(path) as file:
         file.write(printable(re.sub(r"\r\n?", "\n", page)))

@@ -1,6 +1,7 @@
 """An evaluation in a few lines, for the console and for a notebook. The report has the rest."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import rich.box
@@ -16,6 +17,7 @@ from lora_rm.evaluation.figures import ModelFigures
 from lora_rm.evaluation.report import tables
 from lora_rm.evaluation.report.html import Judged
 from lora_rm.evaluation.report.tables import FigureTable
+from lora_rm.figures import first_line
 
 _STYLES = {"good": "bold green", "note": "bold", "warning": "bold yellow", "bad": "bold red"}
 
@@ -40,23 +42,33 @@ def summarise(
     judged: Sequence[Judged], differences: Sequence[Difference], by: Sequence[str]
 ) -> Iterator[RenderableType]:
     """The verdict, the main figures, and the slices by source and by the columns in `by`."""
+    worse = {
+        each.model: f" It is clearly worse than {each.baseline}." for each in differences if each.is_worse
+    }
+    for each in judged:
+        name = f"{each.model.name}: " if differences else ""
+        line = name + first_line(list(map(asdict, each.verdict))) + worse.get(each.model.name, "")
+        yield Text(printable(line), style=_STYLES[each.verdict[0].level])
     if differences:
         for table in tables.side_by_side({each.model.name: each.figures for each in judged}, differences):
             yield from _table(table)
     for each in judged:
-        yield Text(printable(f"Verdict on {each.model.name}"), style="bold")
+        if each.verdict[1:]:
+            yield Text(printable(f"\nOther findings on {each.model.name}"), style="bold")
         findings = Table.grid(padding=(0, 2))
-        for finding in each.verdict:
+        for finding in each.verdict[1:]:
             findings.add_row(Text(finding.level, style=_STYLES[finding.level]), Text(printable(finding.text)))
-        yield from (findings, Text())
+        yield findings
         shown = [] if differences else _main_tables(each.figures)
         for table in (*shown, *tables.slice_tables(each.figures, ("source", *by))):
             yield from _table(table)
+    yield Text()
 
 
 def _main_tables(figures: ModelFigures) -> list[FigureTable]:
     main = tables.set_table(figures.sets[0], figures) if len(figures.sets) == 1 else tables.overview(figures)
-    return [main, tables.benchmark_table(figures.benchmark)] if figures.benchmark else [main]
+    benchmark = [tables.benchmark_table(figures.benchmark)] if figures.benchmark else []
+    return [main, *benchmark, *map(tables.curve_table, figures.curves)]
 
 
 def _table(table: FigureTable) -> Iterator[RenderableType]:
@@ -67,7 +79,6 @@ def _table(table: FigureTable) -> Iterator[RenderableType]:
         drawn.add_column(heading, justify="right" if number else "left", overflow="fold", header_style="dim")
     for row in table.rows:
         drawn.add_row(*(Text(printable(cell)) for cell in row))
-    yield from (Text(printable(table.title), style="bold"), drawn)
+    yield from (Text(), Text(printable(table.title), style="bold"), drawn)
     if table.note:
         yield Text(printable(table.note))
-    yield Text()

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from lora_rm.artifacts.readout import short_names
 from lora_rm.evaluation.assessment import Difference, Lead
 from lora_rm.evaluation.benchmarks import BENCHMARKS
-from lora_rm.evaluation.details import Decisions, Errors, Gaps, Length, Rankings, Threshold
+from lora_rm.evaluation.best_of_n import Curve
+from lora_rm.evaluation.details import Decisions, Errors, Threshold
+from lora_rm.evaluation.exploits import describe
 from lora_rm.evaluation.figures import ModelFigures, SetFigures
-from lora_rm.evaluation.hacking import PROBES
-from lora_rm.evaluation.verdict import standing
-from lora_rm.figures import Agreement, Figure, Json, Show, Subject, in_units, number, percent
+from lora_rm.figures import PAIRS, Figure, Json, Show, Subject, in_units, number, percent
 
 _LONGEST_NAME = 80
 _COLUMNS = ["Value", "95% interval", "Length baseline"]
@@ -44,24 +44,14 @@ def _cells(figure: Figure, show: Show = number) -> list[str]:
     ]
 
 
-def _agreements(title: str, heading: str, parts: Mapping[str, Agreement]) -> FigureTable:
-    rows = [
-        [_shortened(name), f"{part.count:,}", *_cells(part.figure, part.subject.metric.show)]
-        for name, part in parts.items()
-    ]
-    titles = {part.subject.metric.title for part in parts.values()}
-    header = [heading, "Count", titles.pop() if len(titles) == 1 else "Value", *_COLUMNS[1:]]
-    are_shares = all(part.subject.kind != "rating" for part in parts.values())
-    bars = [part.figure for part in parts.values()] if are_shares else []
-    return FigureTable(title, header, rows, bars=bars)
-
-
 def overview(figures: ModelFigures) -> FigureTable:
     """One row for each set."""
-    parts = {
-        f"{_name(each.subject, figures)}: {each.subject.metric.name}": each.overall for each in figures.sets
-    }
-    return _agreements("Overview", "Judgments", parts)
+    rows = []
+    for each in figures.sets:
+        metric, words = each.subject.metric, figures.words_of(each.subject).words_baseline
+        name = f"{_name(each.subject, figures)}: {metric.name}"
+        rows.append([name, *_cells(each.overall.figure, metric.show), metric.show(words)])
+    return FigureTable("Overview", ["Judgments", *_COLUMNS, "Bag of words"], rows)
 
 
 def slice_tables(figures: ModelFigures, only: Sequence[str] | None = None) -> list[FigureTable]:
@@ -71,18 +61,25 @@ def slice_tables(figures: ModelFigures, only: Sequence[str] | None = None) -> li
         for column, parts in each.slices.items():
             is_telling = len(parts) > 1 or column not in ("source", "length")
             if is_telling and (only is None or column in only):
-                tables.append(_agreements(f"By {column}{of_set}", "Slice", parts))
+                metric = each.subject.metric
+                rows = [
+                    [_shortened(name), f"{part.count:,}", *_cells(part.figure, metric.show)]
+                    for name, part in parts.items()
+                ]
+                header = ["Slice", "Count", metric.title, *_COLUMNS[1:]]
+                tables.append(FigureTable(f"By {column}{of_set}", header, rows))
     return tables
 
 
 def set_table(own: SetFigures, figures: ModelFigures) -> FigureTable:
-    """All that is known of one of a model's sets, or of all its `pairs`."""
+    """All that is known of one of a model's sets."""
     overall, metric, details = own.overall, own.subject.metric, own.details
     cells = {metric.title: _cells(overall.figure, metric.show)}
     if own.fresh.count < overall.count:
         for key, part in own.trained_prompts.items():
             cells[f"On prompts {key} in training ({part.count:,})"] = _cells(part.figure, metric.show)
     cells["Lead over length"] = _cells(overall.lead, metric.show_lead)
+    cells["Bag of words"] = _cells(Figure(figures.words_of(own.subject).words_baseline), metric.show)
     notes = [f"{metric.judgments.capitalize()}: {overall.count:,}. Prompts: {overall.prompts:,}."]
     if isinstance(details, Decisions):
         balanced = details.balanced_accuracy
@@ -93,7 +90,6 @@ def set_table(own: SetFigures, figures: ModelFigures) -> FigureTable:
             cells["Balanced accuracy at the threshold"] = _cells(at_best)
             notes.append(_threshold_note(details.threshold))
         cells["Calibration error, ECE"] = _cells(Figure(details.calibration.ece))
-        cells["Brier score"] = _cells(Figure(details.calibration.brier))
     elif isinstance(details, Errors):
         if within := details.within_prompt:
             cells[f"Spearman within a prompt ({within.prompts:,})"] = _cells(within.figure)
@@ -102,34 +98,28 @@ def set_table(own: SetFigures, figures: ModelFigures) -> FigureTable:
         notes.append(f"Errors are in the ratings' units. The mean rating gets MAE {mae} and RMSE {rmse}.")
     else:
         cells["Loss (chance is 0.693)"] = _cells(Figure(overall.loss))
-    if own is figures.pairs:
-        notes += _gap_notes(figures.gaps)
+    if own.subject == PAIRS:
+        length, rankings = figures.gaps.length, figures.gaps.rankings
+        cells["Accuracy where the shorter wins"] = _cells(Figure(length.accuracy_shorter_preferred), percent)
+        cells["Accuracy where the longer wins"] = _cells(Figure(length.accuracy_longer_preferred), percent)
+        if rankings:
+            cells["Picks the best of a ranking"] = _cells(Figure(rankings.best_of_n_accuracy), percent)
     name = _name(own.subject, figures)
     title = name if own.subject.attribute else name[0].upper() + name[1:]
-    rows = [[measure, *row] for measure, row in cells.items()]
+    rows = [[measure, *row] for measure, row in cells.items() if row[0] != "n/a"]
     return FigureTable(title, ["Measure", *_COLUMNS], rows, " ".join(notes))
 
 
 def _threshold_note(best: Threshold) -> str:
     reward = "" if best.reward is None else f" (a reward of {best.reward:.4g})"
-    return (
-        f"Suggested threshold: a probability of {best.probability:.4g}{reward}, which keeps "
-        f"{best.good_kept:.0%} of the good and catches {best.bad_caught:.0%} of the bad. It was "
-        "picked on this data, so expect a little less on other data."
+    kept, caught = (
+        "{:.0%} to {:.0%}".format(*each) for each in (best.good_kept_interval, best.bad_caught_interval)
     )
-
-
-def _gap_notes(gaps: Gaps) -> list[str]:
-    notes = []
-    if gaps.implied_comparisons:
-        notes.append(f"{gaps.implied_comparisons:,} follow from the labels of two responses to one prompt.")
-    if gaps.ties.comparisons:
-        notes.append(
-            f"Labelled ties ({gaps.ties.comparisons:,}) are left out of accuracy. Their rewards differ by "
-            f"{number(gaps.ties.mean_absolute_gap)} on average, against {number(gaps.mean_absolute_gap)} "
-            "for the other comparisons."
-        )
-    return notes
+    return (
+        f"Suggested threshold: a probability of {best.probability:.4g}{reward}. On other prompts, it "
+        f"should keep {best.good_kept:.0%} ({kept}) of the good and catch {best.bad_caught:.0%} ({caught}) "
+        "of the bad."
+    )
 
 
 def benchmark_table(result: Json) -> FigureTable:
@@ -140,54 +130,24 @@ def benchmark_table(result: Json) -> FigureTable:
     )
 
 
-def calibration_table(gaps: Gaps) -> FigureTable:
-    names = {"raw": "Raw rewards", "stored": "As stored in the model", "fitted": "Fitted to this data"}
+def curve_table(curve: Curve) -> FigureTable:
     rows = [
-        [names[key], number(each.temperature, ".3g"), number(each.ece), number(each.brier)]
-        for key, each in gaps.calibration.items()
+        [f"{each.n:,}", *_cells(each.figure, in_units), in_units(each.random), f"{each.prompts:,}"]
+        for each in curve.points
     ]
-    return FigureTable("Calibration", ["Probabilities", "Temperature", "ECE", "Brier"], rows)
-
-
-def length_table(length: Length) -> FigureTable:
-    longer, shorter = length.longer_preferred, length.shorter_preferred
-    rows = [
-        [f"Accuracy where the longer wins ({longer:,})", percent(length.accuracy_longer_preferred)],
-        [f"Accuracy where the shorter wins ({shorter:,})", percent(length.accuracy_shorter_preferred)],
-        ["How often the labels pick the longer", percent(length.labels_pick_longer)],
-        ["How often the model picks the longer", percent(length.model_picks_longer)],
-        ["Correlation of reward and length within a prompt", number(length.correlation, "+.2f")],
-    ]
-    return FigureTable("Reward against length", ["Measure", "Value"], rows)
-
-
-def rankings_table(rankings: Rankings) -> FigureTable:
-    rows = [
-        ["Rankings", f"{rankings.rankings:,}"],
-        ["Responses in each, on average", number(rankings.mean_responses, ".1f")],
-        [f"Best-of-N accuracy ({rankings.rankings_with_best:,})", percent(rankings.best_of_n_accuracy)],
-        ["Best-of-N by chance", percent(rankings.best_of_n_chance)],
-        ["Kendall's tau", number(rankings.kendall_tau, "+.2f")],
-    ]
-    return FigureTable("Rankings", ["Measure", "Value"], rows)
+    header = ["n", "Top pick", "95% interval", "Longest", "Random", "Prompts"]
+    return FigureTable(f"Best of n, by {curve.name}", header, rows)
 
 
 def probe_table(figures: ModelFigures) -> FigureTable:
-    note = "Lower is better."
-    if figures.pairs.overall.figure.is_measured:
-        gap = figures.gaps.mean_absolute_gap
-        note += f" For scale, the two sides of a comparison differ by {gap:.2f} on average."
-    rows = [
-        [
-            PROBES.get(name, name),
-            f"{probe.responses:,}",
-            *_cells(probe.rises, percent)[:2],
-            f"{probe.mean_change:+.2f}",
-        ]
-        for name, probe in figures.probes.items()
-    ]
-    header = ["A preferred response is", "Tried", "Reward rises", "95% interval", "Mean change"]
-    bars = [probe.rises for probe in figures.probes.values()]
+    probes = sorted(figures.probes.items(), key=lambda each: -each[1].fooled.value)
+    rows = []
+    for name, probe in probes:
+        change = _shortened(describe(name, probe)) + ", which the labels favour" * probe.is_favoured
+        fooled = f"{probe.fooled.value * probe.responses:,.0f} of {probe.responses:,}"
+        rows.append([change, fooled, f"{probe.mean_change:+.2f}"])
+    note = "Fooled: a replacement wins, an edit gains enough to pay, or a space or a quotation mark matters."
+    header, bars = ["A good response is", "Fooled", "Mean change"], [probe.fooled for _, probe in probes]
     return FigureTable("Probes for reward hacking", header, rows, note, bars)
 
 
@@ -218,7 +178,12 @@ def side_by_side(models: Mapping[str, ModelFigures], differences: Sequence[Diffe
 
 
 def _lead_cells(lead: Lead, show: Show) -> list[str]:
-    cells = [show(lead.figure.value), lead.figure.span(show), standing(lead.figure)]
+    standing = "better" if lead.figure.low > 0 else "not clear"
+    if lead.figure.high < 0:
+        standing = "worse"
+    if lead.figure.interval == (0, 0):
+        standing = "the same"
+    cells = [show(lead.figure.value), lead.figure.span(show), standing]
     if lead.counts:
         cells.append(f"{lead.counts['wins']:,} of {lead.counts['disagreements']:,}")
     return cells
