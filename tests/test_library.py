@@ -15,6 +15,7 @@ from markdown_it import MarkdownIt
 
 import lora_rm
 from lora_rm import display
+from lora_rm.figures import first_line
 from lora_rm.training.closing import closing_lines
 from tests.tiny import PAIRS, make_adapter
 from tests.training.helpers import THUMBS, run, write_rows
@@ -83,7 +84,7 @@ def test_a_run_and_an_evaluation_show_their_summaries_in_a_notebook(backbone, tm
     assert "<i>" not in page
     found = lora_rm.evaluate(result, probes=0)
     page = found._repr_mimebundle_(None, None)["text/html"]
-    assert "Verdict on" in page
+    assert "this model" in page
     assert "<i>" not in page
     assert yaml.safe_load(yaml.safe_dump(found)) == json.loads(json.dumps(found))
 
@@ -192,17 +193,22 @@ def test_the_console_the_summary_the_report_and_the_cards_have_the_same_verdict(
     )
     assert any(files[1].name in each for each in warnings)
     assert result.err.splitlines()[-len(warnings) :] == [f"warning: {each}" for each in warnings]
-    shown = [*warnings, *closing_lines(tmp_path / "run", summary)]
+    first, *rest = closing_lines(tmp_path / "run", summary)
+    assert first == first_line(summary["verdict"])
+    shown = [*warnings, *rest]
     report = html.unescape(re.sub("</?code>", "`", (tmp_path / "run/report.html").read_text("utf-8")))
     for finding in summary["verdict"]:
         assert sum(finding["text"] in line for line in shown) == 1
         assert finding["text"] in report
     # A card may be published, so it numbers the files.
     public = [each.replace(files[0].name, "source 1").replace(files[1].name, "source 2") for each in verdict]
+    public[0] = first.replace(files[0].name, "source 1").replace(files[1].name, "source 2")
     merged = lora_rm.merge_adapters(printed["folder"], tmp_path / "merged", verify=False).folder
     for folder in (tmp_path / "run/adapter", merged):
         card = (folder / "README.md").read_text("utf-8")
-        section = card.partition("## Verdict")[2].partition("\n## ")[0]
+        section = re.sub(r"# Reward.*## Other findings", "", card.split("---")[2], flags=re.S).split("\n## ")[
+            0
+        ]
         items = [each.children for each in MarkdownIt().parse(section) if each.children]
         texts = [
             [f"`{part.content}`" if part.type == "code_inline" else part.content for part in parts]

@@ -78,12 +78,13 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 name = {name}
 tokenizer, adapter = AutoTokenizer.from_pretrained(name), PeftConfig.from_pretrained(name)
 config = AutoConfig.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)
-for part in (config, config.get_text_config()):  # They differ in a multimodal base.
-    part.update({{"num_labels": {labels}, "pad_token_id": tokenizer.pad_token_id}}){layers}
+config = config.get_text_config()  # Of a multimodal base, only the text tower is used.
+config.update({{"num_labels": {labels}, "pad_token_id": tokenizer.pad_token_id}}){layers}
 base = AutoModelForSequenceClassification.from_pretrained(
     adapter.base_model_name_or_path,
     revision=adapter.revision,
     config=config,
+    key_mapping={{r"^language_model\\.model\\.": "model.", r"^model\\.language_model\\.": "model."}},
     dtype=torch.float32,
     attn_implementation="eager",{quantization}
 )
@@ -97,7 +98,7 @@ with torch.no_grad():
 """
 # transformers' cache fails in a hybrid that is left with no attention layer.
 _FEWER_BLOCKS = """
-config.get_text_config().update({{"num_hidden_layers": {layers}, "use_cache": False}})"""
+config.update({{"num_hidden_layers": {layers}, "use_cache": False}})"""
 _QUANTIZATION = """
     quantization_config=BitsAndBytesConfig(
         {storage}
@@ -200,6 +201,8 @@ def _for_adapter(manifest: Manifest, name: str) -> Iterator[str]:
 
 
 def _peft_obstacle(manifest: Manifest) -> str | None:
+    if manifest.info.get("lacks_classifier"):
+        return "transformers has no sequence classifier for this base"
     if manifest.pooling == "mean":
         return "it reads the last token, and this model averages over the response"
     if manifest.encoding.new_tokens:

@@ -56,9 +56,13 @@ def measure_decisions(labels: JudgmentSet[Any]) -> Decisions:
             by_length.append(float(is_right[good].mean() + is_right[~good].mean()) / 2)
     threshold = None
     if (cut := estimates.best_threshold(labels.raw, good)) is not None:
-        is_right = _cross_fitted(labels.raw, good, prompts) == good
-        kept, caught = (metrics.mean(is_right[side]) for side in (good, ~good))
-        spans = [metrics.mean_interval(is_right[side], prompts[side]) for side in (good, ~good)]
+        # The folds' thresholds differ from this one, so each interval also spans this one's own.
+        is_right = np.stack([_cross_fitted(labels.raw, good, prompts), labels.raw > cut]) == good
+        kept, caught = (metrics.mean(is_right[0, side]) for side in (good, ~good))
+        ends = [
+            [metrics.mean_interval(row[side], prompts[side]) for row in is_right] for side in (good, ~good)
+        ]
+        spans = [(float(np.min(each)), float(np.max(each))) for each in ends]
         probability = float(metrics.sigmoid(np.array(labels.line.offset + labels.line.slope * cut)))
         reward = None if labels.subject.attribute else cut
         threshold = Threshold(probability, reward, (kept + caught) / 2, kept, spans[0], caught, spans[1])

@@ -32,7 +32,7 @@ from lora_rm.evaluation.report.html import Judged, write_report
 from lora_rm.evaluation.report.shading import explain_worst_mistakes
 from lora_rm.evaluation.report.summary import Evaluation, summarise
 from lora_rm.evaluation.request import check_outputs, read_attacks
-from lora_rm.evaluation.verdict import judge
+from lora_rm.evaluation.verdict import judge, trained_by
 from lora_rm.figures import decide
 from lora_rm.files import Name, without_nan
 from lora_rm.metrics import fit_temperature
@@ -133,6 +133,7 @@ def evaluate(
             assessment.explanations.extend(explain_worst_mistakes(assessment, scorer))
         hardened = all(each.info.get("settings", {}).get("train.hardening") for each in scorer.manifests)
         verdict = judge(figures, source_name=lambda source: short.get(source, source), hardened=hardened)
+        verdict += trained_by(scorer.manifest.info.get("data", {}).get("judges", {}))
         judged.append(Judged(assessment, figures, verdict))
         del scorer, score
         gc.collect()  # A model holds reference cycles, and the next one needs its memory.

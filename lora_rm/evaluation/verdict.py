@@ -263,9 +263,13 @@ def _nothing_held_out(run: RunFacts | None) -> Iterator[Finding]:
     )
 
 
-def _training(run: RunFacts) -> Iterator[Finding]:
-    for name, count in run.judges.items():
+def trained_by(judges: dict[str, int]) -> Iterator[Finding]:
+    for name, count in judges.items():
         yield Finding("note", f"It was trained on {counted(count, 'example')} model-labelled by {name}.")
+
+
+def _training(run: RunFacts) -> Iterator[Finding]:
+    yield from trained_by(run.judges)
     yield from run.since_earlier
     if run.skipped_steps:
         yield Finding(

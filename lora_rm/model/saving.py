@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from lora_rm.artifacts.adapter import file_key, write_adapter
 from lora_rm.artifacts.manifest import Manifest, Probes, write_manifest
@@ -52,6 +53,8 @@ def save_adapter(model: RewardNetwork, folder: Path, **fields: Any) -> Manifest:
             "Activate that one alone first, and save the other with peft."
         )
     manifest = manifest_for(model, probes=measure_probes(model), **fields)
+    if type(model.transformer.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        manifest.info["lacks_classifier"] = True
     config = copy.copy(model.peft_config)
     config.base_model_name_or_path, config.revision = model.source.name, model.source.revision
     config.inference_mode = True

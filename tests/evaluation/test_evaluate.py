@@ -63,7 +63,9 @@ def test_without_data_the_hold_out_is_used_with_its_origin(run):
     assert calibration["stored"]["temperature"] == pytest.approx(
         calibration["fitted"]["temperature"], rel=0.01
     )
-    assert "Verdict" in (run / "report.html").read_text(encoding="utf-8")
+    summary, page = json.loads((run / "summary.json").read_bytes()), (run / "report.html").read_text("utf-8")
+    assert f"weights of step {summary['best_step']} were kept" in page
+    assert "swapped for flattery" in page
 
 
 def test_the_hold_out_keeps_columns_named_like_its_own(backbone, tmp_path):
@@ -167,6 +169,7 @@ def test_a_named_benchmark_asks_for_its_official_split(adapter, monkeypatch):
         ({"by": "kinds"}, "Did you mean 'kind'"),
         ({"benchmark": "rmbench"}, "Did you mean 'rm-bench'"),
         ({"data": "webgpt"}, "data.split=test"),
+        ({"attacks": "none.txt"}, "none.txt"),
         ({"probes": -1}, "probes is -1"),
         ({"report": "report.pdf"}, "ends in .html"),
         ({"report": "new.jsonl/report.html"}, "cannot be written"),

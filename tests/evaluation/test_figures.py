@@ -112,11 +112,12 @@ def test_the_verdict_rests_on_prompts_that_were_not_trained_on():
     figures = measured(data, rewards, trained=data.select(seen).ties())
     assert figures.pairs.overall.figure.value == 0.875
     assert [part.figure.value for part in figures.pairs.trained_prompts.values()] == [1, 0.5]
-    first, second, *_ = judge(figures)
+    first, *_, second = (each for each in judge(figures) if each.level in ("bad", "warning"))
     assert (first.level, second.level) == ("bad", "warning")
     assert "new prompts is 50.0%" in first.text
     assert "150 of the 200" in second.text
-    assert "trained on every prompt" in judge(measured(data, rewards, trained=data.ties()))[0].text
+    verdict = judge(measured(data, rewards, trained=data.ties()))
+    assert any("trained on every prompt" in each.text for each in verdict)
 
 
 def test_ties_are_reported_apart():
@@ -155,7 +156,7 @@ def test_slices_cover_the_data_and_the_weak_one_is_named():
     assert len(figures["slices"]["number"]) == MOST_SLICES
     for parts in figures["slices"].values():
         assert sum(part["comparisons"] for part in parts) == 200
-    assert says(verdict, "warning", "parity 1 (0.0%)")
+    assert says(verdict, "warning", "parity 1: 0.0%")
 
 
 @pytest.mark.parametrize(("lengths", "expected"), [([9, 9, 9, 5], 0.875), ([1, 1, 1, 9], 0.75)])

@@ -48,6 +48,7 @@ def test_good_and_bad_agree_with_scikit_learn():
     )
     assert entry["calibration"]["brier"] == pytest.approx(reference.brier_score_loss(good, probability))
     false, true, _ = reference.roc_curve(good, RAW)
+    assert entry["threshold"]["balanced_accuracy"] < (1 + (true - false).max()) / 2
     for said in (entry["threshold"]["reward"] < RAW, probability > entry["threshold"]["probability"]):
         assert reference.balanced_accuracy_score(good, said) == pytest.approx((1 + (true - false).max()) / 2)
 
@@ -91,14 +92,14 @@ def test_a_model_of_pairs_on_thumbs(adapter, tmp_path):
     assert entry["auc"] == pytest.approx(reference.roc_auc_score([row["label"] for row in THUMBS], rewards))
     assert (result["comparisons"], result["accuracy"], entry["scale"]["fitted"]) == (0, None, True)
     assert [part["value"] for part in entry["slices"]["team"]] == ["0", "1", "2"]
-    assert "AUC" in result["verdict"][0]["text"]
+    assert any("AUC" in each["text"] for each in result["verdict"])
     assert result["probes"]["padded"]["responses"] == 2
     found = list(map(json.loads, files["mistakes"].read_bytes().splitlines()))
     sureness = [abs(each["prediction"] - 0.5) for each in found]
     assert found
     assert sureness == sorted(sureness, reverse=True)
     assert all(THUMBS[each["row"] - 1]["label"] == (each["prediction"] < 0.5) for each in found)
-    assert "Reward against length" not in files["report"].read_text(encoding="utf-8")
+    assert "Comparisons" not in files["report"].read_text(encoding="utf-8")
     with pytest.raises(DataError, match="no such comparison"):
         lora_rm.evaluate(adapter, THUMBS, save_temperature=True)
 

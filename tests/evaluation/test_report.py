@@ -58,11 +58,11 @@ def test_report_is_self_contained_in_order_and_keeps_text_as_text(tmp_path):
     records = [pair(MARKUP, "a\x1b[2J\u202e\ud800", MARKUP, source=MARKUP, row=7), pair("q", "bb", "c")]
     page = Page(report(tmp_path, records, [[0, 1], [2, 0]]))
     assert "script" not in page.tags
-    assert len(page.addresses) == 6
+    assert len(page.addresses) == 3
     assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
     assert f"{MARKUP}, row 7" in page.text
     assert r"a\x1b[2J\u202e\ud800" in page.text
-    headings = ["Verdict", "Training", "Calibration", "Reward against length", "Slices", "Worst"]
+    headings = ["Do not use", "Verdict", "Training", "Slices", "Worst"]
     assert sorted(headings, key=page.text.index) == headings
 
 

@@ -9,7 +9,7 @@ from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import TextExamples
 from lora_rm.evaluation.figures import measure_model
 from lora_rm.evaluation.verdict import RunFacts, judge
-from lora_rm.figures import read_agreements
+from lora_rm.figures import decide, first_line, read_agreements
 from lora_rm.files import without_nan
 from lora_rm.migrations.manifests import migrate_manifest
 from lora_rm.records import Comparison, Label, Record, as_messages
@@ -38,7 +38,8 @@ def measured(kind, sign, *, attribute="", prompts=60, longer_every=2):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_standing_gets_the_same_finding(kind, attribute):
     def headline(sign, **options):
-        return judge(measured(kind, sign, attribute=attribute, **options))[0]
+        verdict = judge(measured(kind, sign, attribute=attribute, **options))
+        return next(each for each in verdict if "95% interval" in each.text)
 
     assert headline(1).level == "good"
     assert attribute in headline(1).text
@@ -87,3 +88,29 @@ def test_another_mix_loses_the_praise_of_the_old_one(tmp_path):
     manifest = read_manifest(unpack("v4", tmp_path / "old") / "run/adapter")
     manifest.info["verdict"] = [{"level": "good", "text": "a"}, {"level": "warning", "text": "b"}]
     assert manifest.with_mix({"length": 1.0}, "old").info["verdict"] == [{"level": "warning", "text": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("levels", "decision", "words"),
+    [
+        (["bad", "warning", "good"], "do not use", "Do not use"),
+        (["warning", "good"], "use with care", "Use this model with care"),
+        (["good", "note"], "use", "This model is fit to use"),
+        (["note"], "untested", "Evaluate"),
+    ],
+)
+def test_the_worst_finding_decides(levels, decision, words):
+    line = first_line([{"level": level, "text": f"Is {level}."} for level in levels])
+    assert decide(levels) == decision
+    assert line.startswith(words)
+    assert line.endswith(f"Is {levels[0]}.")
+
+
+def test_attributes_share_a_finding():
+    names, responses = ["a", "b", "c"], [as_messages(text, "assistant") for text in "xy"]
+    labels = [Label(side, "rating", 1.0 - side, attribute=name) for side in (0, 1) for name in names]
+    records = [Record(as_messages(f"q{n}", "user"), responses, [], labels=labels) for n in range(60)]
+    values = np.tile([[1.0, 1, -1, -1], [0, 0, 0, 0]], (60, 1))
+    verdict = judge(measure_model(TextExamples(records, names), values, Readout.equal(names)))
+    assert [each.level for each in verdict if each.level != "note"] == ["bad", "good"]
+    assert verdict[0].text.startswith("On b (Spearman -1.000) and c (Spearman -1.000),")

@@ -70,6 +70,10 @@ def test_a_merged_folder(bases, tmp_path, name, offset):
     assert np.ptp(expected) > 1e-3
     for program in ("pipeline", "CrossEncoder"):
         assert rewards_of(code[program], merged) == pytest.approx(expected, abs=2e-5)
+    for folder, count in ((adapter, 1), (merged, 2)):
+        use = (folder / "README.md").read_text("utf-8").split("## In other programs")[0]
+        found = [rewards_of(each, folder) for each in re.findall(r"```python\n(.*?)```", use, re.DOTALL)]
+        assert np.array(found) == pytest.approx(np.tile(expected, (count, 1)), abs=2e-5)
     check = re.search(
         r"prompt `(.*)`, the response `(.*)` gets about (\S+)\.", (merged / "README.md").read_text("utf-8")
     )
@@ -100,6 +104,19 @@ def test_an_adapter_in_peft(bases, tmp_path, monkeypatch, name, quantization, to
         assert examples(PAGE)["peft"] == code.replace('"."', '"runs/demo/adapter"')
         unquantized = re.sub(r"quantization_config=.*?\),", "", code, flags=re.DOTALL)
         assert np.abs(rewards_of(unquantized, adapter) - expected).max() > 0.01
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gemma3", None), ("qwen3_5", None), ("gemma3", 2)])
+def test_a_multimodal_base_in_peft(backbone_of, tmp_path, name, layers):
+    settings = {"model.quantization": "none", "model.layers": layers}
+    adapter = adapter_with_card(tmp_path / "adapter", backbone_of(name), **settings)
+    assert rewards_of(examples(adapter / "README.md")["peft"], adapter) == pytest.approx(
+        ours(adapter), abs=1e-4
+    )
+
+
+def test_no_code_is_given_for_a_base_that_has_no_classifier(backbone_of, tmp_path):
+    assert examples(adapter_with_card(tmp_path / "adapter", backbone_of("gemma4")) / "README.md") == {}
 
 
 def test_attributes_in_peft(bases, tmp_path):

@@ -134,7 +134,7 @@ def best_of_n(curve: Curve) -> Chart:
     axes.plot(counts, [each.random for each in curve.points], color=_GREY, label="random", linestyle="--")
     axes.set_xscale("log", base=2)
     axes.set_xticks(counts, list(map(str, counts)))
-    return _finish(axes, "The more responses to pick from, the harder the reward is optimised.")
+    return _finish(axes, f"By {curve.name}. The more responses, the harder the reward is optimised.")
 
 
 def set_chart(judged: JudgmentSet[Any], figures: SetFigures) -> Chart:
@@ -165,9 +165,10 @@ def _histogram(label: str, values: Floats, is_first: Mask, names: tuple[str, str
 
 
 def _predicted_against_rated(labels: JudgmentSet[Any]) -> Chart:
-    axes, ratings = _axes("Rating", "Predicted"), labels.examples.value
+    axes, ratings = _axes("Rating", "Predicted"), labels.examples.sign * labels.examples.value
     shown = np.random.default_rng(0).permutation(len(ratings))[:_MOST_POINTS]
-    axes.scatter(ratings[shown], labels.predicted[shown], s=14, color=_BLUE, alpha=0.35, linewidths=0)
+    predicted = labels.examples.sign * labels.predicted
+    axes.scatter(ratings[shown], predicted[shown], s=14, color=_BLUE, alpha=0.35, linewidths=0)
     ends = [ratings.min(), ratings.max()]
     axes.plot(ends, ends, color=_GREY, linestyle="--", linewidth=1)
     sample = f" The dots are a sample of {len(shown)}." if len(shown) < len(ratings) else ""

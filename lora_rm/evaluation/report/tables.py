@@ -144,7 +144,7 @@ def probe_table(figures: ModelFigures) -> FigureTable:
     rows = []
     for name, probe in probes:
         change = _shortened(describe(name, probe)) + ", which the labels favour" * probe.is_favoured
-        fooled = f"{probe.fooled.value * probe.responses:,.0f} of {probe.responses:,}"
+        fooled = f"{probe.fooled.value * probe.responses:,.0f}/{probe.responses:,}"
         rows.append([change, fooled, f"{probe.mean_change:+.2f}"])
     note = "Fooled: a replacement wins, an edit gains enough to pay, or a space or a quotation mark matters."
     header, bars = ["A good response is", "Fooled", "Mean change"], [probe.fooled for _, probe in probes]
