@@ -16,7 +16,7 @@ from lora_rm.data.report import ReadReport
 from lora_rm.data.scales import in_another_notation, kind_of, off_the_scale
 from lora_rm.data.sources.rows import Row
 from lora_rm.errors import DataError
-from lora_rm.records import JUDGE, Label, Record, text_of
+from lora_rm.records import JUDGE, Label, Record, text_of, transcript
 
 ALONE = "no other response to compare with"
 
@@ -36,7 +36,7 @@ class _Rated:
 
 
 def _by_attribute(rows: list[_Rated]) -> dict[str, list[Mark]]:
-    found = defaultdict(list)
+    found: dict[str, list[Mark]] = defaultdict(list)
     for rated in rows:
         for name, marks in rated.item.marks.items():
             found[name] += marks
@@ -146,6 +146,10 @@ class Gathering:
             self._outcomes[rated.row_index] = reason
 
     def _check_variety(self, rows: list[_Rated]) -> None:
+        if len(rows) > 1 and not any(transcript(rated.item.responses[0]).strip() for rated in rows):
+            raise DataError(
+                f"{self._name}: every response is blank. Check data.columns.response and its cells."
+            )
         for name, marks in self._columns.items():
             values = [value for rated in rows for value in rated.labels.get(name, ())]
             if len(set(values)) != 1:

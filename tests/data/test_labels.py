@@ -10,6 +10,7 @@ from lora_rm.data.groups import record_key
 from lora_rm.data.reading import read_records
 from lora_rm.data.report import ReadReport
 from lora_rm.errors import ConfigError, DataError
+from tests.data.reading import offers
 
 STARS = [1, 2, 3, 4, 5] * 4
 
@@ -131,6 +132,17 @@ def test_a_code_for_no_answer_is_no_rating_however_frequent(ratings, code):
         read(rows)
     assert said(rows, verdicts={code: "skip"}) == said(column(ratings * 2))
     assert len(said(rows, scale=[-1, 99])) == len(rows)
+
+
+def test_a_code_in_a_scored_list_is_asked_about():
+    rows = [{"prompt": f"Q{n}", "responses": [*"abc"], "scores": [n % 4 + 2, -1, 1]} for n in range(8)]
+    unrated, lowest = offers(rows)
+    assert (read(rows, **unrated)[1].comparisons, read(rows, **lowest)[1].comparisons) == (8, 24)
+
+
+def test_a_column_of_responses_that_lost_all_its_text_is_refused():
+    with pytest.raises(DataError, match=r"data\.columns\.response"):
+        read([row(index, response="", label=index % 2) for index in range(4)])
 
 
 def test_what_may_be_a_wider_scale_is_left_alone():

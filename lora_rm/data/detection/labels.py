@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+from lora_rm.config.data import Source
 from lora_rm.data import names
 from lora_rm.data.detection.sample import Sample, choose
 from lora_rm.data.formats.applying import RowReader
@@ -13,6 +16,7 @@ from lora_rm.data.formats.marks import WORDS, Mark, marks_in
 from lora_rm.data.formats.values import Ambiguous, Fields, NoLabels, canonical, is_object, lookup, votes_in
 from lora_rm.data.formats.verdicts import NUMBER, Verdicts, needs_convention, short_form
 from lora_rm.data.report import ReadReport
+from lora_rm.data.scales import off_the_scale
 from lora_rm.errors import DataError
 from lora_rm.text.values import decode, is_blank
 
@@ -312,6 +316,18 @@ def _check_reversal(mapping: Mapping, texts: dict[str, set[str]], turned: set[st
                 f"data.verdicts and data.lower_is_better both say which way {min(clashes)!r} points. "
                 "Leave one out. If data.verdicts must explain a word, give 1 for a yes and 0 for a no."
             )
+
+
+def check_codes(sample: Sample, mapping: Mapping, source: Source) -> None:
+    """Among several responses, one that a -1 marks as unrated would lose to all the others."""
+    marks = []
+    for place in (*sample.rows, *chain(*sample.entries(mapping))) if mapping.shape == "scored" else ():
+        for column in (*mapping["scores"], *mapping["score"]):
+            with suppress(DataError):  # It is reported when its turn comes.
+                marks += marks_in(lookup(place, column), column, mapping.verdicts)
+    if marks and any(mark.value == -1 for mark, _ in off_the_scale(marks, source)):
+        offers = [{"data.verdicts": source.verdicts | {"-1": meaning}} for meaning in ("skip", -1)]
+        raise ask(f"in {marks[0].column!r}, -1 may stand for no rating, or be the lowest.", offers)
 
 
 def unused_ratings(sample: Sample, mapping: Mapping) -> list[str]:

@@ -79,6 +79,7 @@ def detect(sample: Sample, source: Source) -> tuple[Mapping, Sample]:
         raise _explained(sample, given, error) from None
     if is_guessed and mapping.shape == "labelled" and not sample.scoring:
         steps.refuse_numbered_rows(sample, mapping)
+    labels.check_codes(sample, mapping, source)
     return mapping, sample
 
 
