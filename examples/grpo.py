@@ -55,7 +55,6 @@ def main(arguments=None):
             learning_rate=args.learning_rate,
             use_cpu=not on_gpu,
             bf16=on_gpu and torch.cuda.get_device_capability()[0] >= 8,
-            gradient_checkpointing=False,
             logging_steps=1,
             save_strategy="no",
             report_to="none",

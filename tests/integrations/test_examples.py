@@ -26,6 +26,7 @@ def policy(backbone, adapter, tmp_path_factory):
     return folder
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_every_example_does_what_it_says(path, request):
     """examples/NAME.py needs a `check_NAME` below, which gets the example's `main` and then fixtures."""
