@@ -11,10 +11,11 @@ import shutil
 import tempfile
 import time
 import uuid
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Generic, TextIO, TypeVar
+from typing import IO, Any, BinaryIO, Generic, TextIO, TypeVar, cast
 
 from lora_rm.errors import InputError
 
@@ -259,16 +260,19 @@ class Spool(Generic[T]):
     """Items that wait on disk. They can be read several times, once all are there."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._count = file, 0
+        self._file, self._offsets = file, array("q")
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._offsets)
 
     def append(self, item: T) -> None:
         with writing_to(tempfile.gettempdir()):
+            self._offsets.append(self._file.tell())
             pickle.dump(item, self._file)
-        self._count += 1
+
+    def __getitem__(self, index: int) -> T:
+        self._file.seek(self._offsets[index])
+        return cast(T, pickle.load(self._file))
 
     def __iter__(self) -> Iterator[T]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._count))
+        return map(self.__getitem__, range(len(self)))

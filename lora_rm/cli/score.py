@@ -48,6 +48,9 @@ def command(
     min_reward: Annotated[
         float | None, typer.Option(metavar="REWARD", help="Keep only the rows that reach this reward.")
     ] = None,
+    min_probability: Annotated[
+        float | None, typer.Option(metavar="P", help="Keep only the rows that are this likely to be good.")
+    ] = None,
     top: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Keep only this share of the rows, such as 0.25.")
     ] = None,
@@ -79,8 +82,9 @@ def command(
         raise ConfigError("Give either --data FILE, or --prompt TEXT with one or more --response TEXT.")
     output = None if output == Path("-") else output
     output, pairs = (path and path.expanduser() for path in (output, pairs))
+    filters = min_reward, top, min_probability
     options = Options(
-        normalize, worst_case, best, pairs, min_gap, prefix, overwrite_fields, explain, min_reward, top
+        normalize, worst_case, best, pairs, min_gap, prefix, overwrite_fields, explain, *filters
     )
     outputs = {"--output": output, "--pairs": pairs}
     for flag, path in outputs.items():

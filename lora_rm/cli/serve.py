@@ -57,15 +57,22 @@ def command(
 
         from lora_rm.scoring.scorer import load
         from lora_rm.serving.app import create_app
+        from lora_rm.serving.served import Served
 
-        scorer = load(models, settings=settings)
-        app = create_app(
-            scorer, limits, key=key, normalize=normalize, worst_case=worst_case, overlong=overlong
+        def announce() -> None:
+            say(f"Serving on {server.url_of(listener)}", stderr)
+            if as_json:
+                typer.echo(json.dumps({"url": server.url_of(listener)}))
+
+        served = Served(
+            lambda changes: load(models, settings={**settings, **changes}),
+            models,
+            normalize,
+            worst_case,
+            overlong,
         )
-        say(f"Serving on {server.url_of(listener)}", stderr)
-        if as_json:
-            typer.echo(json.dumps({"url": server.url_of(listener)}))
-        server.run(app, listener)
+        app = create_app(served, limits, key)
+        server.run(app, listener, app.state.service.batcher.reload, announce)
 
 
 def _size(text: str) -> int:

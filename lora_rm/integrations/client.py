@@ -40,15 +40,18 @@ class Client:
             # A proxy from the environment cannot reach this machine's loopback.
             trust_env=address.host not in ("localhost", "127.0.0.1", "::1"),
         )
-        # Asked without retries, so that a wrong address is found before training starts.
-        health = self._request("GET", "/health", retries=())
-        if "lowest_reward" not in health:
+        self._ask_health(retries=())  # So that a wrong address is found before training starts.
+
+    def _ask_health(self, retries: Sequence[float]) -> None:
+        health = self._request("GET", "/health", retries=retries)
+        if "model" not in health:
             raise ConfigError(
                 f"{self._name} is not a server of this lora_rm release. Start one with `lora-rm serve MODEL`."
             )
         self._max_responses: int = health["max_responses"]
+        self._model: str = health["model"]
         self.members: int = health["members"]
-        self.lowest: float = health["lowest_normalized_reward" if normalize else "lowest_reward"]
+        self.lowest: float = health["lowest_normalized_reward" if self._normalize else "lowest_reward"]
         if self.lowest is None:
             raise ConfigError(
                 f"The model at {self._name} has no stored reward mean and deviation. Leave normalize out."
@@ -69,7 +72,11 @@ class Client:
 
         def send(indices: list[int]) -> list[Score]:
             first = conversations[indices[0]]
-            shared = {"prompt": first.prompt, "chat_template_kwargs": dict(first.template_kwargs)}
+            shared: dict[str, Any] = {
+                "prompt": first.prompt,
+                "chat_template_kwargs": dict(first.template_kwargs),
+            }
+            shared["for_policy"] = True
             return self._post("/v1/score", shared, responses=[conversations[i].response for i in indices])
 
         scores: dict[int, Score] = {}
@@ -89,7 +96,10 @@ class Client:
         if count <= self._max_responses:
             try:
                 body = {**shared, **columns, "normalize": self._normalize}
-                return from_columns(self._request("POST", route, body, _RETRY_SECONDS))
+                reply = self._request("POST", route, body, _RETRY_SECONDS)
+                if reply["model"] != self._model:  # The server has loaded another, with its own floor.
+                    self._ask_health(_RETRY_SECONDS)
+                return from_columns(reply)
             except _TooLargeError:
                 if count == 1:
                     raise

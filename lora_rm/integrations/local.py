@@ -4,10 +4,11 @@ import copy
 import pickle
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lora_rm.errors import ModelError
-from lora_rm.records import Conversation, digest
+from lora_rm.records import Conversation
 from lora_rm.scoring.results import Score
 from lora_rm.scoring.scorer import Scorer
 from lora_rm.text.rendering import Rendered
@@ -24,7 +25,7 @@ class Local:
             scorer.allocator_cap = None
         self._scorer: Scorer | None = scorer
         self._reload, self._max_length, self._normalize = scorer.reload, scorer.max_length, normalize
-        self._identity = _identity(scorer)
+        self._identity = scorer.fingerprint()
         self.members = len(scorer.models)
         self.lowest = scorer.lowest_reward(normalize=normalize)
 
@@ -41,16 +42,14 @@ class Local:
             if self._scorer is None:
                 assert self._reload is not None
                 scorer = self._reload()
-                if _identity(scorer) != self._identity:
+                if scorer.fingerprint() != self._identity:
                     raise ModelError(
                         "This reward function's model has been replaced since the function was made. "
                         "Restore it, or call reward_function again."
                     )
                 self._scorer, scorer.max_length = scorer, self._max_length
-        return self._scorer.scores(self._scorer.encode(inputs), normalize=self._normalize)
+        encoded, refused = self._scorer.encode_for_policy(inputs)
+        scores = self._scorer.scores(encoded, normalize=self._normalize)
+        return [replace(score, refused=flag) for score, flag in zip(scores, refused, strict=True)]
 
     score_rendered = score
-
-
-def _identity(scorer: Scorer) -> int:
-    return digest([each.model_dump(include={"base", "probes"}) for each in scorer.manifests])

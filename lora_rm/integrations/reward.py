@@ -5,8 +5,7 @@ import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -17,7 +16,7 @@ from lora_rm.files import Name
 from lora_rm.integrations.client import Client
 from lora_rm.records import Conversation, Text, as_messages
 from lora_rm.scoring.results import FLAGS, Score, check_worst_case, count_flags, logged_values, to_rows
-from lora_rm.text.rendering import Rendered, with_prompts
+from lora_rm.text.rendering import with_prompts
 
 if TYPE_CHECKING:
     from lora_rm.integrations.local import Local
@@ -28,7 +27,8 @@ logger = logging.getLogger(__name__)
 Overlong = Literal["cut", "lowest", "error"]
 _NOTICES = {
     "truncated": "A completion and its prompt are longer than the reward model's limit.",
-    "refused": "The reward model cannot read a completion, which gets the lowest reward:",
+    "refused": "A completion gets the lowest reward, since the reward model's chat template refuses it or "
+    "it has half a character.",
     "hidden_text": "The reward model's chat template drops part of a completion or its prompt, such as a "
     "<think> block or a tool call, so that part does not affect the reward.",
     "turn_markers": "A completion or its prompt spells a turn marker of the reward model's chat template, "
@@ -56,7 +56,7 @@ class RewardFunction:
         self.__name__ = "lora_rm"  # TRL's logs go by it.
         self.counts: Counter[str] = Counter()
         self._backend = backend
-        self._low, self._high = clip or (backend.lowest, math.inf)
+        self._clip = clip
         self._overlong = overlong
         self._worst_case = worst_case
 
@@ -89,32 +89,18 @@ class RewardFunction:
         strings = Counter(text for text in prompts if isinstance(text, str))
         templated = sum(count for text, count in strings.items() if CHAT_TEMPLATE_MARKER.search(text))
         self._count("templated_prompts", templated)
-        scores = self._score_or_refuse(self._backend.score, conversations)
+        scores = self._backend.score(conversations)
         predicted = logged_values(scores)
         if callable(log_metric := kwargs.get("log_metric")):
             # Every process must log the same names, so shares of zero are logged too.
             names = (*FLAGS, "deviation") if self._backend.members > 1 else FLAGS
             columns = {name: [getattr(score, name) for score in scores] for name in names}
-            columns["refused"] = list(map(_is_refused, scores))
             for name, values in (columns | predicted).items():
-                log_metric(f"rewards/{self.__name__}/{name}", _mean(values))
+                log_metric(f"rewards/{self.__name__}/{name}", sum(values) / len(values))
         if callable(log_extra := kwargs.get("log_extra")):
             for name, values in predicted.items():
                 log_extra(f"{self.__name__}/{name}", values)
         return scores
-
-    def _score_or_refuse(self, score: Callable[[Any], list[Score]], inputs: Sequence[Any]) -> list[Score]:
-        """A policy can write anything, and one such completion must not end its training."""
-        try:
-            return score(inputs)
-        except DataError as error:
-            problem = str(error)
-        if half := len(inputs) // 2:
-            return self._score_or_refuse(score, inputs[:half]) + self._score_or_refuse(score, inputs[half:])
-        # This raises again if the fault lies with the prompt, which the user can correct.
-        [plain] = score([_with_plain_reply(inputs[0])])
-        self._count("refused", 1, problem)
-        return [_unread(plain)]
 
     def rendered(self, texts: Sequence[str], prompts: Sequence[str] | None = None) -> list[float]:
         """One reward for each conversation that is already in the reward model's chat template.
@@ -129,7 +115,7 @@ class RewardFunction:
         """As `rendered`, with the columns that a trainer should log."""
         if not len(texts):
             return [], {}
-        scores = self._score_or_refuse(self._backend.score_rendered, with_prompts(texts, prompts))
+        scores = self._backend.score_rendered(with_prompts(texts, prompts))
         return self._finish(scores), logged_values(scores)
 
     def _finish(self, scores: Sequence[Score]) -> list[float]:
@@ -144,17 +130,13 @@ class RewardFunction:
         self._count("completions", len(scores))
         for name, count in count_flags(scores).items():
             self._count(name, count)
-        rewards = [score.for_policy(self._worst_case, self._low, self._overlong) for score in scores]
-        return [
-            self._low if _is_refused(score) else min(reward, self._high)
-            for score, reward in zip(scores, rewards, strict=True)
-        ]
+        low, high = self._clip or (self._backend.lowest, math.inf)
+        return [min(score.for_policy(self._worst_case, low, self._overlong), high) for score in scores]
 
-    def _count(self, name: str, count: int, *details: str) -> None:
+    def _count(self, name: str, count: int) -> None:
         with _COUNTING:
             if count and not self.counts[name] and name in _NOTICES:
-                notice = " ".join([_NOTICES[name], *details])
-                logger.warning("%s Further cases are only counted, in counts[%r].", notice, name)
+                logger.warning("%s Further cases are only counted, in counts[%r].", _NOTICES[name], name)
             self.counts[name] += count
 
 
@@ -206,30 +188,6 @@ def reward_function(
         backend = local.Local(model, normalize=normalize)
     check_worst_case(worst_case, backend.members)
     return RewardFunction(backend, bounds, overlong, worst_case)
-
-
-def _with_plain_reply(given: Conversation | Rendered) -> Conversation | Rendered:
-    if isinstance(given, Conversation):
-        return replace(given, response=as_messages("Yes.", "assistant"))
-    # Without a prompt, there is no telling whose fault it is.
-    return replace(given, text=f"{given.prompt}Yes.") if given.prompt else given
-
-
-def _unread(like: Score) -> Score:
-    """NaN for each value that the model gives, so that logs keep their names and their rows."""
-    names = ("reward", "deviation", "worst", "probability", "rating")
-    values: dict[str, Any] = {name: math.nan for name in names if getattr(like, name) is not None}
-    attributes = like.attributes and dict.fromkeys(like.attributes, math.nan)
-    return replace(like, **values, attributes=attributes)
-
-
-def _is_refused(score: Score) -> bool:
-    return math.isnan(score.reward)
-
-
-def _mean(values: Sequence[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return sum(known) / len(known) if known else math.nan
 
 
 def _bounds(clip: Any) -> tuple[float, float] | None:

@@ -3,9 +3,8 @@
 import glob
 import json
 import logging
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, fields, replace
 from pathlib import Path
@@ -27,27 +26,17 @@ class Journal:
     Rows are replayed for as long as their hashes match. What follows a change or a torn line is dropped.
     """
 
-    def __init__(self, file: BinaryIO, probe_rewards: Sequence[float], settings: Mapping[str, Any]) -> None:
-        """`settings` are all else that decides the scores, as JSON values."""
-        settings = {"fields": [field.name for field in fields(Score)], **settings}
+    def __init__(self, file: BinaryIO, identity: int) -> None:
         self.rows = 0
         self._file = file
-        header = self._read()
-        self._replaying = (
-            isinstance(header, dict)
-            and {key: value for key, value in header.items() if key != "probes"} == settings
-            and len(header["probes"]) == len(probe_rewards)
-            and all(
-                math.isclose(old, new, rel_tol=1e-4, abs_tol=1e-5)
-                for old, new in zip(header["probes"], probe_rewards, strict=True)
-            )
-        )
+        header, wanted = self._read(), [identity, *(field.name for field in fields(Score))]
+        self._replaying = header == wanted
         if not self._replaying:
             if header is not None:
                 logger.warning("The saved progress is from another model or other settings: starting over.")
             file.seek(0)
             file.truncate()
-            self._write([{**settings, "probes": list(probe_rewards)}])
+            self._write([wanted])
 
     def replay(self, row: CandidateRow) -> CandidateRow | None:
         """The row with its saved results, if it is the next one that was saved."""
@@ -88,9 +77,7 @@ class Journal:
 
 
 @contextmanager
-def open_journal(
-    output: Path, probe_rewards: Sequence[float], settings: Mapping[str, Any]
-) -> Iterator[Journal]:
+def open_journal(output: Path, identity: int) -> Iterator[Journal]:
     """Hold the journal of `output` against other processes, and delete it if the block ends well."""
     output.parent.mkdir(parents=True, exist_ok=True)
     path = output.with_name(f".{output.name}.progress")
@@ -105,7 +92,7 @@ def open_journal(
             scratch.unlink()
         path.touch(0o600)  # It holds the users' sentences, and the output may be private.
         with open_to_update(path) as file:
-            journal = Journal(file, probe_rewards, settings)
+            journal = Journal(file, identity)
             try:
                 yield journal
             except BaseException:

@@ -21,6 +21,11 @@ class Options:
     explain: bool = False
     min_reward: float | None = None
     top: float | None = None
+    min_probability: float | None = None
+
+    @property
+    def filters(self) -> bool:
+        return (self.min_reward, self.min_probability, self.top) != (None, None, None)
 
     def __post_init__(self) -> None:
         if self.min_gap and not (self.pairs and self.min_gap > 0):
@@ -29,3 +34,5 @@ class Options:
             raise ConfigError(f"--top is {self.top:g}, and must be a share: 0.25 keeps the best quarter.")
         if self.min_reward is not None and math.isnan(self.min_reward):
             raise ConfigError("--min-reward is nan. Give a number.")
+        if self.min_probability is not None and not 0 <= self.min_probability <= 1:
+            raise ConfigError(f"--min-probability is {self.min_probability:g}. Give 0 to 1, such as 0.8.")

@@ -26,6 +26,8 @@ class Score:
     """The chat template dropped part of the text."""
     turn_markers: bool = False
     """The text spelled a turn marker of the chat template."""
+    refused: bool = False
+    """In RL: the response could not be encoded, and these are the values of a stand-in."""
     deviation: float | None = None
     """Among an ensemble's members."""
     worst: float | None = None
@@ -46,7 +48,7 @@ class Score:
 
     def for_policy(self, worst_case: bool, lowest: float, overlong: str) -> float:
         """The reward in RL, where text that was not read must not pay."""
-        if self.response_cut and overlong == "lowest":
+        if self.refused or (self.response_cut and overlong == "lowest"):
             return lowest
         return max(self.value(worst_case), lowest)
 

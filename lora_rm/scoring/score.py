@@ -24,6 +24,7 @@ def score(
     explain: bool = False,
     best: bool = False,
     min_reward: float | None = None,
+    min_probability: float | None = None,
     top: float | None = None,
     normalize: bool = False,
     worst_case: bool = False,
@@ -42,9 +43,8 @@ def score(
     Example:
         >>> score("runs/demo", frame).sort_values("reward")
     """
-    options = Options(
-        normalize, worst_case, best, None, 0.0, prefix, overwrite_fields, explain, min_reward, top
-    )
+    filters = min_reward, top, min_probability
+    options = Options(normalize, worst_case, best, None, 0.0, prefix, overwrite_fields, explain, *filters)
     is_frame, is_dataset = hasattr(data, "iterrows"), hasattr(data, "flatten_indices")
     if is_frame and not data.columns.is_unique:
         name = data.columns[data.columns.duplicated()][0]

@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -38,6 +39,7 @@ from lora_rm.records import (
     Text,
     as_messages,
     count_notes,
+    digest,
 )
 from lora_rm.scoring.ensemble import mean_values, predictions, shared_readout
 from lora_rm.scoring.results import Score, to_rows
@@ -79,8 +81,8 @@ class Scorer:
         self.run_folder = run_folder
         context = min(model.encoder.context_length for model in self.models)
         self.max_length = min(max_length or context, context)
-        self.token_budget = token_budget or scoring_budget(self.models[0])
-        self._long_budgets: dict[int, int] | None = None if token_budget else {}
+        self._given_budget = token_budget
+        self.size_passes()
         # Two locks, so that one thread can tokenize while another computes.
         self._encoder_lock, self._model_lock = threading.Lock(), threading.Lock()
         self.reload: Callable[[], Scorer] | None = None
@@ -97,6 +99,20 @@ class Scorer:
     def of(cls, model: RewardModel, manifest: Manifest | None = None) -> Self:
         """Score with a model that is already in memory."""
         return cls([(model, (manifest or manifest_for(model)).with_readout(model.head.readout))])
+
+    def size_passes(self) -> None:
+        """By the memory that is free now."""
+        self.token_budget = self._given_budget or scoring_budget(self.models[0])
+        self._long_budgets: dict[int, int] = {}
+
+    def held_bytes(self) -> int:
+        first, *others = self.models
+        return held_bytes(first, [parameter for model in others for parameter in model.parameters()])
+
+    def fingerprint(self) -> int:
+        """Of what the manifests say of the rewards. Moving a folder does not change it."""
+        left_out: Any = {"info": True, "format_version": True, "base": {"name"}}
+        return digest([manifest.model_dump(mode="json", exclude=left_out) for manifest in self.manifests])
 
     @property
     def readouts(self) -> list[Readout]:
@@ -173,10 +189,23 @@ class Scorer:
                 logger.log(level, "In this input %s. This is said only once.", NOTICES[note])
         return encoded
 
+    def encode_for_policy(self, inputs: Sequence[Any]) -> tuple[list[Encoded], list[bool]]:
+        """With whether each was refused. A policy can write anything, and that must not end its training."""
+        with suppress(DataError):
+            return self.encode(inputs), [False] * len(inputs)
+        encoded, refused = [], []
+        for each in inputs:
+            try:
+                encoded += self.encode([each])
+                refused.append(False)
+            except DataError:
+                encoded += self.encode([_stand_in(each)])  # It fails too if the prompt is at fault.
+                refused.append(True)
+        return encoded, refused
+
     def rewards(self, encoded: Sequence[Encoded], *, normalize: bool = False) -> NDArray[np.float64]:
         """One reward for each result of `encode`. The sequences may have different prompts."""
-        mean: NDArray[np.float64] = self.member_rewards(encoded, normalize=normalize).mean(axis=0)
-        return mean
+        return np.asarray(self._member_rewards(self.member_values(encoded), normalize).mean(axis=0))
 
     def values(self, encoded: Sequence[Encoded]) -> NDArray[np.float64]:
         """(sequences, 1 + attributes): the reward, then the raw output of each of `readout.attributes`."""
@@ -191,8 +220,7 @@ class Scorer:
     ) -> list[Score]:
         """The same, from the result of `member_values`."""
         is_ensemble = len(self.models) > 1
-        mean, deviation = self._statistics(normalize)
-        normalized = (values[..., 0] - mean) / deviation
+        normalized = self._member_rewards(values, normalize)
         return [
             Score(
                 reward=float(rewards.mean()),
@@ -209,17 +237,16 @@ class Scorer:
             )
         ]
 
-    def probe_rewards(self, *, normalize: bool) -> list[float]:
-        """Each member's rewards for a few fixed texts. They identify the scorer, and show that it works."""
-        rewards = self.member_rewards(self.encode(PROBE_CONVERSATIONS), normalize=normalize)
-        return [float(reward) for reward in rewards.ravel()]
+    def probe_values(self) -> NDArray[np.float64]:
+        """The `member_values` of a few fixed texts."""
+        return self.member_values(self.encode(PROBE_CONVERSATIONS))
 
     def lowest_reward(self, *, normalize: bool) -> float:
         """A floor for RL: ten deviations below the rewards of the held-out data and of the fixed texts.
 
         It depends on the model alone, since a group may be split over calls and processes.
         """
-        probes = self.member_rewards(self.encode(PROBE_CONVERSATIONS), normalize=normalize)
+        probes = self._member_rewards(self.probe_values(), normalize)
         # A reward is log-odds, so a gap below 1 is a small one whatever the deviation.
         usual, deviation = float(probes.min()), max(float(probes.std(axis=1).max()), 1.0)
         for manifest in self.manifests:
@@ -228,11 +255,6 @@ class Scorer:
             elif manifest.reward_mean is not None and manifest.reward_std:
                 usual, deviation = min(usual, manifest.reward_mean), max(deviation, manifest.reward_std)
         return float(math.floor(usual - _DEVIATIONS_TO_LOWEST * deviation))
-
-    def member_rewards(self, encoded: Sequence[Encoded], *, normalize: bool = False) -> NDArray[np.float64]:
-        """(members, sequences). Each member is normalized by its own mean and deviation."""
-        mean, deviation = self._statistics(normalize)
-        return (self.member_values(encoded)[..., 0] - mean) / deviation
 
     def member_values(self, encoded: Sequence[Encoded]) -> NDArray[np.float64]:
         """(members, sequences, 1 + attributes), from one forward pass of each member."""
@@ -249,20 +271,28 @@ class Scorer:
             members.append(values[:, [0, *(1 + model.head.readout.attributes.index(n) for n in names)]])
         return np.stack(members)
 
-    def _statistics(self, normalize: bool) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """What to subtract from each member's rewards and what to divide them by, as (members, 1)."""
+    def _member_rewards(self, values: NDArray[np.float64], normalize: bool) -> NDArray[np.float64]:
+        """(members, sequences). Each member is normalized by its own mean and deviation."""
         found = np.array([_statistics(each) if normalize else (0.0, 1.0) for each in self.manifests])
-        return found[:, :1], found[:, 1:]
+        return (values[..., 0] - found[:, :1]) / found[:, 1:]
 
     def _budget_for(self, encoded: Sequence[Encoded]) -> int:
         """A prompt is shared only within a pass, so long texts get a larger budget than the default."""
         longest = max((len(sequence.ids) for sequence in encoded), default=0)
-        if self._long_budgets is None or 2 * longest <= self.token_budget:
+        if self._given_budget or 2 * longest <= self.token_budget:
             return self.token_budget
         size = 1 << (longest - 1).bit_length()
         if size not in self._long_budgets:
             self._long_budgets[size] = scoring_budget(self.models[0], longest=size)
         return min(self._long_budgets[size], 2 * longest)
+
+
+def _stand_in(given: Conversation | Rendered) -> Any:
+    if isinstance(given, Conversation):
+        return replace(given, response=as_messages("?", "assistant"))
+    # Text that is already rendered can only fail by half a character.
+    text, prompt = (each.encode(errors="replace").decode() for each in (given.text, given.prompt or ""))
+    return Rendered(text, prompt)
 
 
 def warn_of_flags(notes: Sequence[Note]) -> None:
@@ -340,9 +370,5 @@ def load_scorer(
     ]
     scorer.reload = partial(load_scorer, places, device, memory, settings, caps_allocator=False)
     if caps_allocator:
-        first, *others = scorer.models
-        scorer.allocator_cap = (
-            config.model.memory,
-            held_bytes(first, [p for m in others for p in m.parameters()]),
-        )
+        scorer.allocator_cap = config.model.memory, scorer.held_bytes()
     return scorer

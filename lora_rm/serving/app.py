@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +15,16 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from scipy.special import expit
 
 from lora_rm import __version__
-from lora_rm.errors import ConfigError, InputError, LoraRMError
-from lora_rm.scoring.results import check_worst_case, logged_values, to_columns
-from lora_rm.scoring.scorer import Scorer
+from lora_rm.errors import InputError, LoraRMError
+from lora_rm.scoring.results import logged_values, to_columns
 from lora_rm.serving.batcher import Batcher, Result
 from lora_rm.serving.gate import Gate, Limits, Traffic
 from lora_rm.serving.protocols import Inputs, LlamaFactoryRequest, OpenRLHFRequest, ScoreRequest, VllmRequest
+from lora_rm.serving.served import Served
 
 logger = logging.getLogger(__name__)
 router = APIRouter()
 
-# Other toolkits' replies name a model. The real path is not disclosed.
-_MODEL = "lora_rm"
 _REPEATED_BODIES = 128
 # A template takes about as long over one message as over this many characters.
 _MESSAGE_CHARACTERS = 1000
@@ -34,43 +32,14 @@ _MESSAGE_CHARACTERS = 1000
 
 @dataclass(frozen=True, slots=True)
 class _Service:
+    served: Served
     batcher: Batcher
     limits: Limits
     traffic: Traffic
-    normalize: bool
-    worst_case: bool
-    members: int
-    max_length: int
-    overlong: str
-    lowest: dict[bool, float]
-    """The floor of rewards in RL, by whether they are normalized."""
 
 
-def create_app(
-    scorer: Scorer,
-    limits: Limits,
-    *,
-    key: str | None = None,
-    normalize: bool = False,
-    worst_case: bool = False,
-    overlong: str = "lowest",
-) -> FastAPI:
-    lowest = {normalize: scorer.lowest_reward(normalize=normalize)}
-    with suppress(ConfigError):  # The model may have nothing to normalize by.
-        lowest[True] = scorer.lowest_reward(normalize=True)
-    members = len(scorer.models)
-    check_worst_case(worst_case, members)
-    service = _Service(
-        Batcher(scorer),
-        limits,
-        Traffic(),
-        normalize,
-        worst_case,
-        members,
-        scorer.max_length,
-        overlong,
-        lowest,
-    )
+def create_app(served: Served, limits: Limits, key: str | None = None) -> FastAPI:
+    service = _Service(served, Batcher(served), limits, Traffic())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -99,8 +68,8 @@ async def score(body: ScoreRequest, request: Request) -> JSONResponse:
         raise HTTPException(
             413, f"The prompt times its responses is {size} characters, above {limit}. Send fewer responses."
         )
-    result = await _score(request, body.inputs(), body.normalize)
-    return JSONResponse(to_columns(result.scores, request.app.state.service.worst_case))
+    columns, _ = await _score(request, body.inputs(), body.normalize, for_policy=body.for_policy)
+    return JSONResponse(columns)
 
 
 @router.post("/get_reward")
@@ -114,7 +83,7 @@ async def get_reward(body: OpenRLHFRequest, request: Request) -> JSONResponse:
 async def score_evaluation(body: LlamaFactoryRequest, request: Request) -> JSONResponse:
     """LLaMA-Factory's reward API."""
     columns, _ = await _score_policy(request, body.inputs())
-    header = {"id": f"scoreval-{uuid.uuid4().hex}", "object": "score.evaluation", "model": _MODEL}
+    header = {"id": f"scoreval-{uuid.uuid4().hex}", "object": "score.evaluation", "model": columns["model"]}
     return JSONResponse({**header, "scores": columns["rewards"], "truncated": columns["truncated"]})
 
 
@@ -133,15 +102,18 @@ async def pooling(body: VllmRequest, request: Request) -> JSONResponse:
 @router.get("/health")
 async def health(request: Request) -> dict[str, Any]:
     service: _Service = request.app.state.service
+    served, model = service.served, service.served.about
     return {
         "status": "ok",
-        "members": service.members,
-        "normalize": service.normalize,
-        "worst_case": service.worst_case,
-        "overlong": service.overlong,
-        "lowest_reward": service.lowest[service.normalize],
-        "lowest_normalized_reward": service.lowest.get(True),
-        "max_length": service.max_length,
+        "model": model.name,
+        "reload_failed": served.reload_failed,
+        "members": model.members,
+        "normalize": served.normalize,
+        "worst_case": served.worst_case,
+        "overlong": served.overlong,
+        "lowest_reward": model.lowest[served.normalize],
+        "lowest_normalized_reward": model.lowest.get(True),
+        "max_length": model.max_length,
         "max_responses": service.limits.responses,
         "max_body_bytes": service.limits.body_bytes,
         "max_queue": service.limits.queue,
@@ -173,27 +145,31 @@ async def _answer_vllm(
     ]
     header = {"id": f"{kind}-{uuid.uuid4().hex}", "object": "list", "created": int(time.time())}
     usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens, "completion_tokens": 0}
-    return JSONResponse({**header, "model": _MODEL, "data": data, "usage": usage})
+    return JSONResponse({**header, "model": columns["model"], "data": data, "usage": usage})
 
 
 async def _score_policy(
     request: Request, inputs: Inputs, normalize: bool = False, overlong: str | None = None
 ) -> tuple[dict[str, Any], Result]:
     """For the routes that RL toolkits call, which read the reward and none of the flags."""
-    service: _Service = request.app.state.service
-    result = await _score(request, inputs, normalize)
-    lowest, overlong = service.lowest[normalize or service.normalize], overlong or service.overlong
-    rewards = [each.for_policy(service.worst_case, lowest, overlong) for each in result.scores]
-    return to_columns(result.scores, service.worst_case) | {"rewards": rewards}, result
+    served: Served = request.app.state.service.served
+    columns, result = await _score(request, inputs, normalize, for_policy=True)
+    lowest, overlong = result.model.lowest[normalize or served.normalize], overlong or served.overlong
+    rewards = [each.for_policy(served.worst_case, lowest, overlong) for each in result.scores]
+    return columns | {"rewards": rewards}, result
 
 
-async def _score(request: Request, inputs: Inputs, normalize: bool) -> Result:
+async def _score(
+    request: Request, inputs: Inputs, normalize: bool, *, for_policy: bool
+) -> tuple[dict[str, Any], Result]:
     service: _Service = request.app.state.service
     if not 1 <= len(inputs) <= service.limits.responses:
         raise InputError(
             f"A request takes 1 to {service.limits.responses} responses (--max-responses), got {len(inputs)}."
         )
-    job = asyncio.wrap_future(service.batcher.submit(inputs, normalize or service.normalize))
+    job = asyncio.wrap_future(
+        service.batcher.submit(inputs, normalize or service.served.normalize, for_policy)
+    )
     # The body has been read, so the next event is the client leaving. Its job then leaves the queue.
     departure = asyncio.ensure_future(request.receive())
     departure.add_done_callback(lambda _: job.cancel())
@@ -201,7 +177,8 @@ async def _score(request: Request, inputs: Inputs, normalize: bool) -> Result:
         await asyncio.wait([job])
     finally:
         departure.cancel()
-    return _outcome(job)
+    result = _outcome(job)
+    return {"model": result.model.name, **to_columns(result.scores, service.served.worst_case)}, result
 
 
 def _outcome(job: asyncio.Future[Result]) -> Result:

@@ -4,15 +4,15 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from lora_rm.errors import DataError, LoraRMError
-from lora_rm.records import Conversation, Encoded
+from lora_rm.records import Encoded
 from lora_rm.scoring.results import FLAGS, Score, count_flags
-from lora_rm.scoring.scorer import Scorer
-from lora_rm.text.rendering import Rendered
+from lora_rm.serving.protocols import Inputs
+from lora_rm.serving.served import About, Served
 
 # Enough to find shared prompts and fill the scorer's passes; more would only delay the first replies.
 _BATCH_SEQUENCES = 256
@@ -24,24 +24,27 @@ _WAIT_SHARE, _WAIT_SECONDS = 0.1, 0.2
 class Result:
     scores: list[Score]
     tokens: int
+    model: About
 
 
 @dataclass(slots=True)
 class _Job:
-    inputs: Sequence[Conversation] | Sequence[Rendered]
+    inputs: Inputs
     normalize: bool
+    for_policy: bool
     future: Future[Result] = field(default_factory=Future)
     sequences: list[Encoded] = field(default_factory=list)
+    refused: list[bool] = field(default_factory=list)
 
 
 class Batcher:
-    """One thread does all tokenizing and scoring."""
+    """One thread does all tokenizing, scoring and loading. Requests wait in the queue while it loads."""
 
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, served: Served) -> None:
         self.counts: Counter[str] = Counter(dict.fromkeys(("batches", "responses", "tokens", *FLAGS), 0))
-        self._scorer = scorer
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._stopping = False
+        self._served = served
+        self._jobs: queue.SimpleQueue[_Job | Literal["reload", "stop"]] = queue.SimpleQueue()
+        self._order: str | None = None
         self._thread = threading.Thread(target=self._work, name="lora_rm-batcher", daemon=True)
 
     def start(self) -> None:
@@ -49,18 +52,22 @@ class Batcher:
 
     def stop(self) -> None:
         """Finish what is queued, then end the thread."""
-        self._jobs.put(None)
+        self._jobs.put("stop")
         self._thread.join()
 
-    def submit(self, inputs: Sequence[Conversation] | Sequence[Rendered], normalize: bool) -> Future[Result]:
+    def reload(self) -> None:
+        """After the requests that are queued now. A signal handler may call this."""
+        self._jobs.put("reload")
+
+    def submit(self, inputs: Inputs, normalize: bool, for_policy: bool) -> Future[Result]:
         """Queue conversations, or texts that are already rendered. A cancelled future costs no work."""
-        job = _Job(inputs, normalize)
+        job = _Job(inputs, normalize, for_policy)
         self._jobs.put(job)
         return job.future
 
     def _work(self) -> None:
         expected, deadline = 0, 0.0
-        while not self._stopping:
+        while self._order != "stop":
             batch = self._gather(expected, deadline)
             start = time.monotonic()
             for normalize in {job.normalize for job in batch}:
@@ -70,6 +77,9 @@ class Batcher:
             end = time.monotonic()
             expected = len(batch) + self._jobs.qsize()
             deadline = end + min(_WAIT_SHARE * (end - start), _WAIT_SECONDS)
+            if self._order == "reload":
+                self._order = None
+                self._served.reload()
 
     def _gather(self, expected: int, deadline: float) -> list[_Job]:
         """Take what is queued, and wait until `deadline` if that is fewer than `expected` requests."""
@@ -81,8 +91,8 @@ class Batcher:
                 job = self._jobs.get(timeout=wait if batch else None)
             except queue.Empty:
                 break
-            if job is None:
-                self._stopping = True
+            if isinstance(job, str):
+                self._order = job
                 break
             if job.future.set_running_or_notify_cancel() and self._encode(job):
                 batch.append(job)
@@ -91,7 +101,10 @@ class Batcher:
 
     def _encode(self, job: _Job) -> bool:
         try:
-            job.sequences = self._scorer.encode(job.inputs)
+            if job.for_policy:
+                job.sequences, job.refused = self._served.scorer.encode_for_policy(job.inputs)
+            else:
+                job.sequences, job.refused = self._served.scorer.encode(job.inputs), [False] * len(job.inputs)
         except Exception as error:
             # A template is a program, and odd input can make it raise anything.
             problem = DataError(f"The request's text cannot be encoded: {error!r:.300}")
@@ -102,14 +115,14 @@ class Batcher:
     def _score(self, jobs: list[_Job]) -> None:
         sequences = [sequence for job in jobs for sequence in job.sequences]
         try:
-            scores = iter(self._scorer.scores(sequences, normalize=jobs[0].normalize))
+            scores = iter(self._served.scorer.scores(sequences, normalize=jobs[0].normalize))
         except Exception as error:
             # Without its traceback, the error no longer holds the failed pass's tensors.
             failure = error.with_traceback(None)
         else:
             self.counts["batches"] += 1
             for job in jobs:
-                self._finish(job, [next(scores) for _ in job.sequences])
+                self._finish(job, [replace(next(scores), refused=flag) for flag in job.refused])
             return
         if len(jobs) == 1:
             jobs[0].future.set_exception(failure)
@@ -120,4 +133,4 @@ class Batcher:
     def _finish(self, job: _Job, scores: list[Score]) -> None:
         tokens = sum(len(sequence.ids) for sequence in job.sequences)
         self.counts.update(count_flags(scores), responses=len(scores), tokens=tokens)
-        job.future.set_result(Result(scores, tokens))
+        job.future.set_result(Result(scores, tokens, self._served.about))

@@ -29,6 +29,7 @@ class ScoreRequest(_Templated):
     prompt: str | list[Message]
     responses: list[str | list[Message]]
     normalize: bool = False
+    for_policy: bool = Field(False, description="Flag a response that cannot be encoded as `refused`.")
 
     def inputs(self) -> Inputs:
         prompt = as_messages(self.prompt, "user")

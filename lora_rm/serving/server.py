@@ -6,6 +6,8 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -62,8 +64,8 @@ def read_key() -> str | None:
 def bind(host: str, port: int, *, allow_remote: bool) -> socket.socket:
     """Take the address before the model loads, so that a wrong one fails at once."""
     try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
-        family, kind, protocol, _, address = min(addresses, key=lambda item: item[0] != socket.AF_INET)
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda item: item[0] != socket.AF_INET)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"--host {host!r} is not an address: {error}. Try 127.0.0.1.") from None
     if not allow_remote and not ipaddress.ip_address(address[0]).is_loopback:
@@ -71,17 +73,12 @@ def bind(host: str, port: int, *, allow_remote: bool) -> socket.socket:
             f"--host {host} would let anyone on the network use the model. "
             f"Set {API_KEY_VARIABLE}, or add --allow-unauthenticated."
         )
-    # asyncio turns Nagle's delay off only on sockets that name TCP as their protocol.
-    listener = socket.socket(family, kind, protocol)
     try:
-        if os.name == "posix":  # On Windows the same option lets two servers share a port.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
         # Early clients wait in the backlog while the model loads.
-        listener.listen(socket.SOMAXCONN)
+        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
-        listener.close()
         raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Try another --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
 
 
@@ -104,13 +101,18 @@ def make_server(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def run(app: ASGIApp, listener: socket.socket) -> None:
+def run(app: ASGIApp, listener: socket.socket, reload: Callable[[], None], ready: Callable[[], None]) -> None:
     """Serve until SIGTERM or Ctrl-C, answer the requests already taken, and return."""
     server = make_server(app)
     # uvicorn raises the signal again after draining. With its own handler in place, that ends nothing.
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, server.handle_exit) for number in signals}
+    handlers: dict[int, Any] = dict.fromkeys((signal.SIGINT, signal.SIGTERM), server.handle_exit)
+    if hasattr(signal, "SIGHUP"):
+        handlers[signal.SIGHUP] = lambda *_: reload()
+    if threading.current_thread() is not threading.main_thread():
+        handlers.clear()
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
+        ready()  # Only now, since a script may send a signal as soon as it reads this.
         server.run([listener])
     finally:
         for number, handler in previous.items():

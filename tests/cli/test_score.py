@@ -240,6 +240,8 @@ class TestContinuing:
         (["--data=x.jsonl", "--pairs=-"], "JSON Lines"),
         (["--data=x.jsonl", "--output=x.tsv"], "JSON Lines"),
         (["--data=x.jsonl", "--min-gap=1"], "needs --pairs"),
+        (["--data=x.jsonl", "--min-probability=80"], "--min-probability"),
+        (["--prompt=a", "--response=b", "--min-probability=0.8"], "--min-probability"),
         (["--data=x.jsonl", "--top=25"], "0.25 keeps"),
         (["--data=x.jsonl", "--min-reward=nan"], "Give a number"),
         (["--prompt=a", "--response=b", "--worst-case"], "ensemble"),

@@ -81,7 +81,7 @@ def rendered(scorer, prompt, text):
 
 def test_a_cut_completion_gets_the_lowest_reward_in_any_call(model, scorer, expected, caplog):
     prompts, completions = [*PROMPTS, "Go on.", "Go on."], [*COMPLETIONS, LONG, LONG]
-    lowest = math.floor(min(0.25, *scorer.probe_rewards(normalize=False)) - 10)
+    lowest = math.floor(min(0.25, scorer.probe_values().min()) - 10)
     reward, logged = reward_function(model), {}
     for _ in range(2):
         rewards = reward(prompts, completions, log_metric=logged.__setitem__)
@@ -138,7 +138,7 @@ def test_a_completion_that_the_template_refuses_gets_the_lowest_reward(backbone,
             assert logged["rewards/lora_rm/refused"] == 0.5
             with pytest.raises(DataError, match="Not that word"):
                 reward(["A taboo prompt"] * 2, ["Yes.", "No."])
-    assert caplog.text.count("Not that word") == 2
+    assert caplog.text.count("counts['refused']") == 2
 
 
 def test_a_pickled_copy_gives_the_same_rewards(model):

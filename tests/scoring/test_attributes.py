@@ -71,6 +71,18 @@ def test_the_library_gives_values_in_the_units_of_the_labels(scorer, raw, normal
     assert_same(scorer.values(encode(scorer)), np.column_stack([(SLOPES * raw) @ WEIGHTS, raw]))
 
 
+def test_min_probability_keeps_the_likely_rows_also_when_rewards_are_normalised(cli, folder, scorer, raw):
+    probabilities = expit(0.4 + 1.3 * (SLOPES * raw) @ WEIGHTS)
+    least = np.sort(probabilities)[:2].mean()
+    wanted = [text for text, probability in zip(RESPONSES, probabilities, strict=True) if probability > least]
+    kept = lora_rm.score(scorer, ROWS, min_probability=least, normalize=True)
+    assert [row["response"] for row in kept] == wanted
+    result = cli(
+        "score", folder, "--data=-", f"--min-probability={least}", stdin="\n".join(map(json.dumps, ROWS))
+    )
+    assert [json.loads(line)["response"] for line in result.out.splitlines()] == wanted
+
+
 def test_a_model_of_pairs_gives_only_a_reward(adapter):
     assert list(lora_rm.load(adapter).details(PROMPT, ["a"])[0]) == ["reward", "truncated"]
 

@@ -142,6 +142,15 @@ def test_filters(rewards, options, kept):
     assert [each.row.number for each in keep_highest(choices, Options(**options))] == kept
 
 
+def test_min_probability_goes_by_a_rows_best_response_that_was_read_whole():
+    unsure, sure = Score(1, False, probability=0.79), Score(2, False, probability=0.8)
+    cut = Score(3, True, response_cut=True, probability=0.99)
+    rows = [(unsure,), (sure,), (cut,), (unsure, sure), (cut, unsure), ()]
+    choices = [Choice(CandidateRow("", {}, [], False, n, own)) for n, own in enumerate(rows)]
+    assert [each.row.number for each in keep_highest(choices, Options(min_probability=0.8))] == [1, 3]
+    assert not list(keep_highest(choices, Options(min_probability=0.8, min_reward=2.5)))
+
+
 def test_a_response_that_was_cut_is_never_chosen_over_a_whole_one():
     scores = Score(9, True, response_cut=True), Score(1, False), Score(2, True)
     talk = Conversation([], [])

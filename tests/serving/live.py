@@ -10,12 +10,14 @@ import pytest
 from lora_rm.serving import server
 from lora_rm.serving.app import create_app
 from lora_rm.serving.gate import Limits
+from lora_rm.serving.served import Served
 
 
 @contextmanager
-def serving(scorer, *, body_bytes=2**20, responses=64, queue=256, **options):
-    """Yield an HTTP client for the server."""
-    app = create_app(scorer, Limits(body_bytes, responses, queue), **options)
+def serving(scorer, *, body_bytes=2**20, responses=64, queue=256, key=None, **options):
+    """Yield an HTTP client for the server, whose `reload` does what SIGHUP does. `scorer` may be `Served`."""
+    served = scorer if isinstance(scorer, Served) else Served(lambda _: scorer, ["tiny/model"], **options)
+    app = create_app(served, Limits(body_bytes, responses, queue), key)
     running = server.make_server(app)
     with server.bind("127.0.0.1", 0, allow_remote=False) as listener:
         url = server.url_of(listener)
@@ -23,6 +25,7 @@ def serving(scorer, *, body_bytes=2**20, responses=64, queue=256, **options):
         thread.start()
         try:
             with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                client.reload = app.state.service.batcher.reload
                 yield client
         finally:
             running.should_exit = True

@@ -213,7 +213,7 @@ def read_until_dropped(connection):
     ids=["silent", "headers", "second request", "refused body"],
 )
 def test_a_client_that_stalls_is_dropped(client, monkeypatch, earlier):
-    monkeypatch.setattr(server, "_HEADER_SECONDS", 0.5)
+    monkeypatch.setattr(server, "_HEADER_SECONDS", 0.3)
     with socket.create_connection((client.base_url.host, client.base_url.port), timeout=120) as stalled:
         if earlier:
             stalled.sendall(earlier)
@@ -226,7 +226,7 @@ def test_a_client_that_stalls_is_dropped(client, monkeypatch, earlier):
 
 
 def test_a_client_that_waits_for_the_model_is_not_dropped(scorer, monkeypatch):
-    monkeypatch.setattr(server, "_HEADER_SECONDS", 0.5)
+    monkeypatch.setattr(server, "_HEADER_SECONDS", 0.3)
     with serving(scorer) as client, ThreadPoolExecutor(1) as pool:
         with paused(scorer, monkeypatch) as held:
             reply = pool.submit(client.post, "/v1/score", json=BODY)
@@ -266,3 +266,20 @@ def test_the_key_guards_all_but_health_and_docs(scorer):
         assert client.post("/v1/score", json=BODY, headers={"Authorization": "Bearer sesame"}).is_success
         assert client.post("/v1/score", json=BODY, auth=("anyone", "sesame")).is_success
         assert all(client.get(path).is_success for path in ("/health", "/docs", "/openapi.json"))
+
+
+@pytest.mark.parametrize("has_prompts", [True, False])
+def test_half_a_character_costs_only_its_own_text_the_reward(client, rendered, expected, has_prompts):
+    texts = [rendered[0], rendered[1].replace("say", "\ud83d"), rendered[2]]
+    prompts = [rendered[0].partition(RESPONSES[0])[0]] * 3 if has_prompts else None
+    wanted = close([expected[0], client.get("/health").json()["lowest_reward"], expected[2]])
+
+    def post(route, **body):
+        return client.post(
+            route, content=json.dumps(body), headers={"Content-Type": "application/json"}
+        ).json()
+
+    reply = post("/get_reward", query=texts, prompts=prompts, overlong="cut")
+    assert (reply["rewards"], reply["refused"]) == (wanted, [False, True, False])
+    assert post("/v1/score/evaluation", messages=texts)["scores"] == wanted
+    assert [each["probs"][0] for each in post("/classify", input=texts, activation=False)["data"]] == wanted

@@ -1,25 +1,29 @@
 """`lora-rm serve` as a process."""
 
+import asyncio
 import json
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 
+import lora_rm
 from lora_rm.serving import server
-from tests.serving.live import metric, wait_until
+from tests.serving.live import close, metric, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGTERM")
-def test_sigterm_answers_the_queue_and_exits_cleanly(adapter):
+def test_sighup_loads_again_and_sigterm_answers_the_queue_and_exits_cleanly(adapter):
     # The model waits for a line on stdin, so that the signal certainly finds requests in the queue.
     program = (
         "import sys; from lora_rm.serving.batcher import Batcher; from lora_rm.cli.app import main\n"
@@ -39,6 +43,7 @@ def test_sigterm_answers_the_queue_and_exits_cleanly(adapter):
                 body = {"prompt": "secret", "responses": ["a", "b"]}
                 replies = [pool.submit(client.post, "/v1/score", json=body) for _ in range(8)]
                 wait_until(lambda: metric(client, "queue_length") == 8)
+                child.send_signal(signal.SIGHUP)
                 child.terminate()
                 wait_until(lambda: not _accepts(client.base_url.port))
                 log = child.communicate("\n", timeout=120)[1]
@@ -46,6 +51,7 @@ def test_sigterm_answers_the_queue_and_exits_cleanly(adapter):
         finally:
             child.kill()
     assert child.returncode == 0
+    assert f"Now serving {adapter.name}@" in log
     assert "secret" not in log
 
 
@@ -69,9 +75,10 @@ def test_a_taken_port_and_a_wrong_size_are_found_before_the_model_loads(cli):
     assert (result.code, "'big' is not a size" in result.err) == (2, True)
 
 
-def test_the_load_benchmark_loses_nothing_and_gets_the_offline_rewards(adapter, capsys):
+def test_the_benchmarks_load_loses_nothing_and_gets_the_offline_rewards(adapter):
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "benchmark_server.py"))
-    script["main"]([str(adapter), "--requests", "200"])
-    result = json.loads(capsys.readouterr().out)
-    assert result["lost"] == 0
-    assert result["largest_reward_difference"] < 1e-4 < result["reward_deviation"]
+    requests = script["make_requests"](200, 8, 16, 8)
+    with serving(lora_rm.load(adapter)) as client:
+        rewards, _ = asyncio.run(script["send_all"](client.base_url.port, requests, 64))
+    expected, _ = script["score_offline"](Namespace(model=adapter, settings=[]), requests)
+    assert rewards == close(expected) != close(expected[::-1])
