@@ -1,12 +1,13 @@
 """`lora-rm plan`: what a run needs, and whether it fits, without loading any weights."""
 
+import shlex
 from typing import Annotated, Any
 
 import typer
 
 from lora_rm.cli.common import counted, print_json, say, split_config
 from lora_rm.cli.options import AsJson, Backbone, ConfigAndSettings, EvalData, TrainData
-from lora_rm.display import shell_word
+from lora_rm.display import format_bytes, shell_word
 
 
 def command(
@@ -36,7 +37,9 @@ def command(
     lines = _backbone_lines(result) if "backbones" in result else _lines(result)
     if "steps" in result and result.get("fits", True):
         flags = {"--model": [model or result.get("recommended")], "--data": data, "--eval-data": eval_data}
-        lines += ["", "To train it:", f"  {_train_command(arguments or [], flags, cards)}"]
+        # torch for Windows has no NCCL, through which cards exchange their gradients.
+        heading = "To train it:" if cards == 1 else "To train it, on Linux or under WSL:"
+        lines += ["", heading, f"  {_train_command(arguments or [], flags, cards)}"]
     say("\n".join(lines))
 
 
@@ -46,12 +49,10 @@ def _train_command(arguments: list[str], flags: dict[str, Any], cards: int) -> s
     for flag, values in flags.items():
         for value in filter(None, values or ()):
             words += [flag, value]
-    return " ".join(map(shell_word, words))
+    return " ".join(map(shell_word if cards == 1 else shlex.quote, words))
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
-    from lora_rm.display import format_bytes
-
     rows = {**result["parts"], "estimated peak": result["peak_bytes"], "available": result["available_bytes"]}
     if result["host_bytes"]:
         rows["host memory"] = result["host_bytes"]
@@ -81,8 +82,6 @@ def _lines(result: dict[str, Any]) -> list[str]:
 
 
 def _backbone_lines(result: dict[str, Any]) -> list[str]:
-    from lora_rm.display import format_bytes
-
     has_data, width = "steps" in result, max(len(each["model"]) for each in result["backbones"])
     lines = [
         f"Backbones that fit in {format_bytes(result['available_bytes'])} on "

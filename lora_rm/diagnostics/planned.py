@@ -62,7 +62,13 @@ def describe_plan(config: Config, card: Card | None, cards: int, is_elsewhere: b
         raise ConfigError(f"--cards {cards} plans for cards, and this is a CPU. Name them, as in --card T4.")
 
     name = config.model.name
-    if name and not shortlist.needs_stand_in(config):
+    folder: Path | str | None
+    if name in shortlist.BACKBONES and not Path(name).exists():
+        folder = shortlist.downloaded(config.model)
+    else:
+        folder = name
+    if name and folder:
+        config = config.changed({"model.name": str(folder)})
         data = None
         if config.data.train:
             data = prepare_data(config.data, load_encoder(config.model), config.train.seed)

@@ -71,12 +71,13 @@ def names_for(is_cpu: bool, longest: int) -> list[str]:
     return [*(name for name in names[:border] if BACKBONES[name].context >= longest), names[border]]
 
 
-def needs_stand_in(config: Config) -> bool:
-    """Whether the backbone is built in, and its own files would have to be downloaded."""
-    name = str(config.model.name)
-    if name not in BACKBONES or config.model.revision or Path(name).exists():
-        return False
-    return not all(try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer.json"))
+def downloaded(settings: ModelSettings) -> Path | None:
+    """A backbone's folder in the Hub's cache. By its name, each file that it lacks would be asked for."""
+    name, revision = str(settings.name), settings.revision
+    found = [
+        try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "tokenizer.json")
+    ]
+    return Path(str(found[0])).parent if all(isinstance(each, str) for each in found) else None
 
 
 def with_stand_in(config: Config, name: str, scratch: Path) -> Config:

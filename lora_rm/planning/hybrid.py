@@ -1,4 +1,4 @@
-"""The memory and arithmetic of the layers that a hybrid backbone has in place of attention."""
+"""The memory of the layers that a hybrid backbone has in place of attention."""
 
 from typing import Any, NamedTuple
 
@@ -56,19 +56,6 @@ class HybridLayers(NamedTuple):
         # A forward pass holds the gate and the output. A backward pass has freed two such tensors.
         outputs = (-2 if backward else 2) * self.heads.widths[2] * size
         return tokens * (mixed + outputs) + max(in_group, tokens * mixed)
-
-    def operations(self, tokens: float, sequences: float) -> tuple[float, float]:
-        """The delta rule's products in one forward pass of an average block: those needed, and those done.
-
-        A sequence costs about one chunk more: half to repeat from its fork, and half to fill its last.
-        """
-        if self.heads is None:
-            return 0.0, 0.0
-        _, key_width, count, value_width = self.heads
-        a_token = (
-            self.share * count * (2 * CHUNK * (3 * key_width + 2 * value_width) + 6 * key_width * value_width)
-        )
-        return a_token * tokens, a_token * (tokens + CHUNK * sequences)
 
 
 def _chunk_bytes(heads: Heads, *, backward: bool) -> int:

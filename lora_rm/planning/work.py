@@ -25,10 +25,9 @@ _SAMPLED_STEPS, _SAMPLED_SEQUENCES = 64, 2048
 # Of a block's products, as counted with the simulated card's uneven loads.
 _EXPERT_PADDING = 0.1
 # The values that one pass through a block reads and writes for a token, over the root of the block's weights.
-# Like the next two, it is as scripts/count_step.py counts it.
+# Like the next, it is as scripts/count_step.py counts it.
 _VALUES_A_WIDTH = 23
 _VALUES_A_DEQUANTIZED_WEIGHT = 1.75
-_OPTIMIZER_BYTES_A_PARAMETER = 40
 # The shares of a card's specified rates that a step reaches.
 _PRODUCT_SHARE, _BANDWIDTH_SHARE = 0.8, 0.85
 _HOST_SECONDS_A_BLOCK_PASS = 1.5e-3
@@ -58,7 +57,6 @@ class _Counts(NamedTuple):
     tokens: float
     attended: float
     """Pairs of a query and a key."""
-    sequences: float
     micro_batches: float
 
 
@@ -86,7 +84,7 @@ def estimate_work(config: Config, plan: Plan, store: Store, ids_a_token: int = 1
         # The frozen features are computed once, however many epochs use them.
         return replace(estimate_reading(plan, store, ids_a_token, processes), steps=steps)
     total = _Counts(*(np.sum(busiest, axis=0) * scale).tolist())
-    return _work(plan, total, steps, round(tokens * scale), processes)
+    return _work(plan, total, steps, round(tokens * scale))
 
 
 def estimate_reading(plan: Plan, store: Store, ids_a_token: int = 1, processes: int = 1) -> Work:
@@ -96,7 +94,7 @@ def estimate_reading(plan: Plan, store: Store, ids_a_token: int = 1, processes: 
     scale = float(store.lengths[ids].sum() / store.lengths[sample].sum())
     counts = _count(plan, store, sample, ids_a_token)
     share = _Counts(*(count * scale / processes for count in counts))
-    return _work(plan, share, 0, round(counts.tokens * scale), processes)
+    return _work(plan, share, 0, round(counts.tokens * scale))
 
 
 def _count(plan: Plan, store: Store, ids: Indices, ids_a_token: int) -> _Counts:
@@ -106,11 +104,11 @@ def _count(plan: Plan, store: Store, ids: Indices, ids_a_token: int) -> _Counts:
         tokens = shared_tokens([store.sequence(number) for number in ids.tolist()]) / ids_a_token
     # A token sees half of its sequence on average. Sharing removes early tokens, so this is a floor.
     attended = tokens * float((lengths**2).sum() / lengths.sum()) / 2
-    return _Counts(tokens, attended, len(ids), math.ceil(tokens / plan.token_budget))
+    return _Counts(tokens, attended, math.ceil(tokens / plan.token_budget))
 
 
-def _work(plan: Plan, counts: _Counts, steps: int, all_tokens: int, processes: int) -> Work:
-    """Without steps, there is no backward pass."""
+def _work(plan: Plan, counts: _Counts, steps: int, all_tokens: int) -> Work:
+    """Without steps, there is no backward pass. The optimizer and a delta rule are too small to count."""
     footprint, tokens = plan.footprint, counts.tokens
     trained, checkpointed = (footprint.trained_blocks, plan.checkpoint_blocks) if steps else (0, 0)
     # A last block whose MLP sees only the scored tokens is left out.
@@ -119,25 +117,19 @@ def _work(plan: Plan, counts: _Counts, steps: int, all_tokens: int, processes: i
     passes = forward + backward + checkpointed
 
     block = 2 * footprint.active_block_parameters * tokens
-    needed, done = footprint.hybrid.operations(tokens, counts.sequences)
-    attention = 4 * footprint.query_width * counts.attended * (1 - footprint.hybrid.share) + needed
+    attention = 4 * footprint.query_width * counts.attended * (1 - footprint.hybrid.share)
     # Frozen weights need no gradient, so a backward pass costs one forward pass, and two in attention.
     adapters = 6 * footprint.trained_parameters * tokens * backward / max(trained, 1)
     flops = forward * (block + attention) + backward * (block + 2 * attention) + adapters
     extra = checkpointed * (block + attention)
-    # The delta rule fills up its chunks, and its backward pass computes them again.
-    extra += (passes + backward) * (done - needed) + backward * done
     if footprint.expert_parameters:
         extra += passes * _EXPERT_PADDING * block
 
     moved = passes * _moved_in_a_block(footprint, counts)
-    moved += steps * _OPTIMIZER_BYTES_A_PARAMETER * footprint.trained_parameters
     a_batch, a_token = copied_bytes(footprint, plan.choice, plan.longest)
     if not steps:
         a_batch, a_token = sum(footprint.block_bytes[: plan.host_blocks]), 0
-    # Adding up the fp32 gradients sends each of them out and back, through the host, twice.
-    exchanged = steps * 16 * footprint.trained_parameters * (1 - 1 / processes)
-    copied = counts.micro_batches * a_batch + tokens * a_token + exchanged
+    copied = counts.micro_batches * a_batch + tokens * a_token
     return Work(steps, all_tokens, flops, extra, moved, passes * counts.micro_batches, copied)
 
 

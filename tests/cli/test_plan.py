@@ -11,12 +11,20 @@ import pytest
 import yaml
 
 import lora_rm
+from lora_rm.diagnostics import shortlist
 from lora_rm.diagnostics.shapes import write_shape
 from tests.builtin.test_recipes import RECIPES
 from tests.tiny import PAIRS
 from tests.training.helpers import reworded, write_rows
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def few_backbones(monkeypatch):
+    """Each listed backbone takes half a second to plan."""
+    names = [f"Skywork/Skywork-Reward-V2-Qwen3-{size}" for size in ("0.6B", "1.7B", "8B")] + ["Qwen/Qwen3-8B"]
+    monkeypatch.setattr(shortlist, "BACKBONES", {name: shortlist.BACKBONES[name] for name in names})
 
 
 def test_a_recipe_is_planned_for_a_card_from_the_config_alone(cli, tmp_path):
@@ -95,6 +103,20 @@ def test_a_recipes_plan_needs_no_network(recipe, pairs_file, monkeypatch):
     assert not download.called
 
 
+@pytest.mark.parametrize("is_downloaded", [False, True])
+def test_a_listed_backbone_at_a_runs_revision_needs_no_network(
+    is_downloaded, backbone, tmp_path, monkeypatch
+):
+    revision = "a" * 40
+    if is_downloaded:
+        shutil.copytree(backbone, tmp_path / "models--Qwen--Qwen3-4B/snapshots" / revision)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    request = mock.Mock(side_effect=OSError("There is no network."))
+    monkeypatch.setattr(type(huggingface_hub.get_session()), "send", request)
+    result = lora_rm.plan(model="Qwen/Qwen3-4B", data=PAIRS, card="T4", settings={"model.revision": revision})
+    assert (result["parts"]["weights"] < 2**20, request.called) == (is_downloaded, False)
+
+
 def test_with_eval_data_nothing_is_held_out(cli, backbone, pairs_file, tmp_path):
     other = write_rows(tmp_path / "other.jsonl", reworded(PAIRS))
     result = cli("plan", "--model", backbone, "--data", pairs_file, "--eval-data", other)
@@ -134,17 +156,20 @@ def test_a_cpu_gets_the_small_backbones_that_hold_the_data(pairs_file):
         ("4090", {"train.max_steps": 10**7}, "0.6B"),
     ],
 )
+@pytest.mark.usefixtures("few_backbones")
 def test_the_largest_reward_model_that_fits_and_ends_in_time_is_recommended(card, settings, size, pairs_file):
     result = lora_rm.plan(card=card, data=pairs_file, settings=settings)
     assert result["recommended"] == f"Skywork/Skywork-Reward-V2-Qwen3-{size}"
 
 
+@pytest.mark.usefixtures("few_backbones")
 def test_a_deadline_decides_which_backbone_ends_in_time(pairs_file):
     seconds = lora_rm.plan(card="T4", data=pairs_file)["backbones"][1]["seconds"]
     result = lora_rm.plan(card="T4", data=pairs_file, settings={"train.max_time": seconds + 1})
     assert result["recommended"] == "Skywork/Skywork-Reward-V2-Qwen3-1.7B"
 
 
+@pytest.mark.usefixtures("few_backbones")
 def test_the_printed_command_trains_what_was_planned(cli, backbone, pairs_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(pairs_file, "my pairs; $new.jsonl")
@@ -159,7 +184,7 @@ def test_the_printed_command_trains_what_was_planned(cli, backbone, pairs_file, 
     assert (config["train"]["max_steps"], config["lora"]["targets"]) == (1, ["q_proj", "v_proj"])
 
     printed = cli("plan", "8gb", "--card", "T4", "--cards", "2", "--data", "builtin:demo").out
-    assert printed.endswith("  torchrun --nproc-per-node 2 -m lora_rm train 8gb --data builtin:demo\n")
+    assert printed.endswith("WSL:\n  torchrun --nproc-per-node 2 -m lora_rm train 8gb --data builtin:demo\n")
 
 
 def test_listed_times_are_those_of_a_plan_for_a_tokenizer_of_four_bytes(tmp_path):

@@ -2,19 +2,12 @@
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from lora_rm.batching.schedule import iterate_steps
 from lora_rm.config.loading import load_config
-from lora_rm.data.store import prepare_data
 from lora_rm.diagnostics.memory_check import compare_with_plan, peak_growth, random_sequences
 from lora_rm.diagnostics.shapes import write_shape
 from lora_rm.model.reward_model import build_model
 from lora_rm.planning.memory import scoring_bytes
-from lora_rm.planning.plan import make_plan
-from lora_rm.planning.work import estimate_work
-from lora_rm.training.step import Stepper
-from tests.planning.test_work import IN_PLACE
 
 pytestmark = pytest.mark.slow
 QWEN3_5 = {"model_type": "qwen3_5_text", "num_hidden_layers": 4}
@@ -66,21 +59,3 @@ def test_memory_of_the_stock_layers(tmp_path):
 @pytest.mark.parametrize("architecture", WIDE)
 def test_memory_on_a_card(architecture, tmp_path):
     assert_within_the_plan(build(tmp_path, *WIDE[architecture]), 2048)
-
-
-def test_arithmetic(tmp_path):
-    rows = [
-        {"prompt": f"{n}" * 80, "chosen": "a" * (40 + 9 * n), "rejected": "b" * (110 - 9 * n)}
-        for n in range(6)
-    ]
-    settings = {"data.train": rows, "data.eval_fraction": 0, "lora.rank": 2, "model.pooling": "mean"}
-    model = build(tmp_path, "tiny", SMALL["qwen3_5"], settings)
-    store = prepare_data(model.config.data, model.encoder, 0).train
-    plan = make_plan(model.config, store=store)
-    stepper = Stepper(model, store, model.config, token_budget=2048)
-    batched = {torch.ops.aten.baddbmm_: lambda _sum, left, right, **_: 2 * left.numel() * right[2]}
-    with FlopCounterMode(display=False, custom_mapping=IN_PLACE | batched) as counter:
-        result = stepper.run(next(iterate_steps(store, batch_size=6)))
-    work = estimate_work(model.config, plan, store)
-    assert work.tokens == result.tokens
-    assert work.flops + work.recomputed_flops == pytest.approx(counter.get_total_flops(), rel=0.1)
