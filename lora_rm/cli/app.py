@@ -37,14 +37,6 @@ _QUIET = {
 
 
 class _Program(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if len(args) == 2 and args[0] in self.commands and args[1] in ctx.help_option_names:
-            # To parse any argument, typer imports pydantic, which doubles the wait for help.
-            command = self.commands[args[0]]
-            typer.echo(command.context_class(command, info_name=args[0], parent=ctx).get_help())
-            raise typer.Exit
-        return super().parse_args(ctx, args)
-
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         """By spelling alone, `merge` is nearer to `serve` than to `merge-adapters`."""
         longer = [name for name in self.commands if name.startswith(args[0])]

@@ -32,18 +32,17 @@ from lora_rm.model.device import device_info, dtype_name, free_memory, pick_devi
 from lora_rm.model.fast_paths import TOLERANCE
 from lora_rm.model.kernels.attention import candidates, choose_kernel
 from lora_rm.model.kernels.install import stream_blocks, use_stock_attention
-from lora_rm.model.offloading import host_bytes, offloading
+from lora_rm.model.offloading import offloading
 from lora_rm.model.quantization import dequantize, quantize
 from lora_rm.model.reward_model import RewardModel, assemble, build_model
 from lora_rm.model.saving import PROBE_CONVERSATIONS
 from lora_rm.model.streaming import move
-from lora_rm.planning.plan import COPY_RATE, with_margin
+from lora_rm.planning.plan import with_margin
 from lora_rm.records import Encoded
 from lora_rm.text.tokenizer import load_encoder
 
 # A little above what rounding normal weights to each format costs.
 _ROUNDING: dict[Quantization, float] = {"nf4": 0.11, "fp4": 0.14, "int8": 0.015}
-_COPIED_BYTES = 2**25
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "trl")
 # With checkpoints a short pair's activations vanish beside the weights, and a long pair's still fit.
 _CHECKPOINTED_LENGTH = 512
@@ -204,25 +203,13 @@ def _check_model(config: Config, prompt: int) -> Iterator[Check]:
 
 
 def _host_blocks(model: RewardModel, compare: Callable[[], Outcome]) -> Outcome:
-    """Move two blocks to host memory, and measure how fast the card reads from there."""
+    """Move two blocks to host memory."""
     for parameter in model.blocks[:2].parameters():
         if not parameter.requires_grad:
             move(parameter, "cpu")
     stream_blocks(model.blocks[:2], model.device)
     model.checkpoint_blocks(len(model.blocks))
-    passed, detail = compare()
-
-    source = host_bytes(_COPIED_BYTES)
-    target = torch.empty_like(source, device=model.device)
-
-    def timed_copy() -> float:
-        torch.cuda.synchronize(model.device)
-        start = time.perf_counter()
-        target.copy_(source)
-        return time.perf_counter() - start
-
-    rate = _COPIED_BYTES / min(timed_copy() for _ in range(3))
-    return passed, f"{detail}; copies at {rate / 1e9:.0f} GB/s, where the plan assumes {COPY_RATE / 1e9:.0f}"
+    return compare()
 
 
 def _attention_kernel(model: RewardModel) -> Outcome:

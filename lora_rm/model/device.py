@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import re
-import subprocess
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -142,21 +141,19 @@ def why_no_gpu(index: int) -> str | None:
 
 
 def _ask_driver() -> tuple[str, int, float] | None:
-    """The first card's name, the driver's major version, and the compute capability (0 if unknown)."""
-    # Drivers before 510 refuse the whole query if it asks for the capability.
-    for fields in ("name,driver_version,compute_cap", "name,driver_version"):
-        command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-        try:
-            answer = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
-        except (OSError, subprocess.TimeoutExpired):
-            return None
-        if found := re.match(r"(.+?), (\d+)[\d.]*(?:, ([\d.]+))?", answer):
-            return found[1], int(found[2]), float(found[3] or 0)
-    return None
+    """The first card's name, the driver's major version, and the compute capability."""
+    try:
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+        driver = int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0])
+        return pynvml.nvmlDeviceGetName(card), driver, major + minor / 10
+    except pynvml.NVMLError:
+        return None
 
 
 def _fix(capability: float, driver: int) -> str:
-    if 0 < capability < 6:
+    if capability < 6:
         return "bitsandbytes needs compute capability 6.0 or more, so no other build helps."
     if driver < (_DRIVER_FOR_CUDA_13 if capability >= 10 else _DRIVER_FOR_CUDA_12):
         return f"Update the NVIDIA driver to {_DRIVER_FOR_CUDA_13} or later."

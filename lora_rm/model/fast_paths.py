@@ -50,7 +50,7 @@ def switch_on_fast_paths(model: RewardNetwork, *, for_scoring: bool) -> None:
     if model.architecture.tree_obstacle is None:
         install.slice_mlps(model.blocks)
     if not isinstance(model.collator, TreeCollator) and settings.train.packing != "padded":
-        _explain_no_tree(model)
+        _explain_no_tree(model, for_scoring)
     if in_int8:
         _use_int8(model)
 
@@ -146,13 +146,15 @@ def _fuse_if_right(
     return is_right
 
 
-def _explain_no_tree(model: RewardNetwork) -> None:
+def _explain_no_tree(model: RewardNetwork, for_scoring: bool) -> None:
     disagrees = "on a sample, the prefix tree gave other results than the plain forward pass"
     obstacle = model.architecture.tree_obstacle or disagrees
     if model.config.train.packing == "tree":
         raise ConfigError(f"train.packing=tree cannot be used: {obstacle}. Set train.packing=auto.")
     model.architecture = replace(model.architecture, tree_obstacle=obstacle)
-    logger.info("Using length-sorted padding and not the prefix tree: %s.", obstacle)
+    # It matters while a backbone is chosen, and an encoder never has the tree.
+    if not (for_scoring or model.architecture.is_bidirectional):
+        logger.info("Using length-sorted padding and not the prefix tree: %s.", obstacle)
 
 
 def _use_int8(model: RewardNetwork) -> None:

@@ -1,8 +1,8 @@
 """Choosing a device, and how much memory it has."""
 
-import subprocess
-from types import SimpleNamespace
+from unittest import mock
 
+import pynvml
 import pytest
 import torch
 
@@ -16,16 +16,18 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A machine whose nvidia-smi gives this answer, and whose torch cannot start CUDA."""
+    """A machine whose driver gives this name, version and capability, and whose torch cannot start CUDA."""
 
     def set_up(answer, cuda=None):
-        def run(command, **_):
-            if answer is None:
-                raise FileNotFoundError(command[0])
-            is_known = answer.count(",") >= command[1].count(",")
-            return SimpleNamespace(stdout=answer if is_known else 'Field "compute_cap" is not valid.')
-
-        monkeypatch.setattr(subprocess, "run", run)
+        name, driver, capability = (answer or ",,").split(",")
+        missing = pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+        monkeypatch.setattr(pynvml, "nvmlInit", mock.Mock(side_effect=None if answer else missing))
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda _: name)
+        monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", driver.strip)
+        monkeypatch.setattr(
+            pynvml, "nvmlDeviceGetCudaComputeCapability", lambda _: tuple(map(int, capability.split(".")))
+        )
         monkeypatch.setattr(torch.version, "cuda", cuda)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -40,12 +42,12 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "cuda", "cause", "fix"),
     [
-        ("NVIDIA GeForce RTX 3060, 581.15, 8.6\n", None, "CPU-only build", "--torch-backend cu130"),
-        ("NVIDIA GeForce RTX 3060, 550.54.14, 8.6\n", "13.0", "with driver 550", "--torch-backend cu126"),
-        ("NVIDIA GeForce GTX 1080, 581.15, 6.1\n", None, "GTX 1080", "--torch-backend cu126"),
-        ("NVIDIA GeForce RTX 5090, 572.16, 12.0\n", "13.0", "RTX 5090", "Update the NVIDIA driver to 580"),
-        ("Tesla T4, 470.82.01\n", "13.0", "with driver 470", "Update the NVIDIA driver"),
-        ("Tesla M40, 550.54.14, 5.2\n", None, "M40", "no other build helps"),
+        ("NVIDIA GeForce RTX 3060, 581.15, 8.6", None, "CPU-only build", "--torch-backend cu130"),
+        ("NVIDIA GeForce RTX 3060, 550.54.14, 8.6", "13.0", "with driver 550", "--torch-backend cu126"),
+        ("NVIDIA GeForce GTX 1080, 581.15, 6.1", None, "GTX 1080", "--torch-backend cu126"),
+        ("NVIDIA GeForce RTX 5090, 572.16, 12.0", "13.0", "RTX 5090", "Update the NVIDIA driver to 580"),
+        ("Tesla T4, 470.82.01, 7.5", "13.0", "with driver 470", "Update the NVIDIA driver"),
+        ("Tesla M40, 550.54.14, 5.2", None, "M40", "no other build helps"),
     ],
 )
 def test_a_card_that_torch_cannot_use_is_named_with_the_fix(machine, caplog, answer, cuda, cause, fix):
@@ -72,7 +74,7 @@ def test_nothing_is_said_without_a_card_or_when_it_is_hidden(machine, monkeypatc
     machine(None)
     assert pick_device(ModelSettings()) == CPU
     device.why_no_gpu.cache_clear()
-    machine("NVIDIA GeForce RTX 3060, 581.15, 8.6\n")
+    machine("NVIDIA GeForce RTX 3060, 581.15, 8.6")
     assert pick_device(ModelSettings(device="cpu")) == CPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert pick_device(ModelSettings()) == CPU

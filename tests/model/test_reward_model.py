@@ -19,7 +19,7 @@ from lora_rm.model.device import pick_device
 from lora_rm.model.kernels.masked_attention import MaskedRuns
 from lora_rm.model.quantization import dequantize, quantize, stored_layer
 from tests.model.test_parity import sequences_for
-from tests.tiny import ARCHITECTURES, make_backbone, make_model
+from tests.tiny import ARCHITECTURES, make_adapter, make_backbone, make_model
 
 pytestmark = pytest.mark.slow
 
@@ -236,6 +236,15 @@ def test_an_unlisted_architecture_is_padded_and_says_why(tmp_path, caplog, monke
     assert "not known to be exact for stablelm" in caplog.text
     with pytest.raises(ConfigError, match=r"train\.packing=auto"):
         make_model(folder, **{"train.packing": "tree"})
+
+
+def test_padding_is_not_explained_for_an_encoder_or_in_scoring(backbone_of, tmp_path, caplog):
+    adapter = make_adapter(tmp_path, backbone_of("bloom"))
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "lora_rm"):
+        make_model(backbone_of("bert"))
+        lora_rm.load(adapter)
+    assert caplog.messages == []
 
 
 def test_a_kind_of_layer_that_cannot_take_a_tree_is_named(backbone_of, monkeypatch):
