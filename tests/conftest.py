@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -45,8 +46,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
-def pytest_collection_finish():
-    # Every merge and every release of a model collects garbage, which would walk all of torch each time.
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """Every merge collects garbage, which would walk all of torch and whatever has been imported since."""
+    gc.collect()
     gc.freeze()
 
 
@@ -96,6 +99,12 @@ def _cpu_by_default():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LORA_RM_DEVICE", "cpu")
         patch.delenv("LORA_RM_DTYPE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    with mock.patch("os.fsync", lambda _: None):
         yield
 
 
