@@ -107,6 +107,18 @@ class Manifest(BaseModel):
         fields = {"base": base, "readout": self.readout.anonymous(), "info": public_info(self.info)}
         return self.model_copy(update=fields)
 
+    def defining_settings(self) -> dict[str, Any]:
+        """What gives an adapter's weights their meaning. Going on and averaging need all to match."""
+        return {
+            "data.columns.attributes": self.readout.attributes,
+            "model.layers": self.layers,
+            "model.quantization": self.quantization,
+            "model.double_quantization": self.double_quantization and self.quantization in ("nf4", "fp4"),
+            "model.quantize_experts": self.quantized_experts,
+            "model.pooling": self.pooling,
+            "model.new_tokens": self.encoding.new_tokens,
+        }
+
     def with_mix(self, mix: Mapping[str, float], name: str) -> Self:
         """Apply `model.mix` to the model called `name`, and say what that costs."""
         if mix and not self.readout.attributes and (self.info.get("merge") or {}).get("mix"):

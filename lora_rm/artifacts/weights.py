@@ -5,7 +5,7 @@ import json
 import math
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -169,10 +169,10 @@ def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
-def stored_dtype(files: list[Path]) -> torch.dtype:
+def stored_dtype(tensors: Mapping[str, StoredTensor]) -> torch.dtype:
     """The floating-point type that holds most of the weights."""
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in list_tensors(files).values():
+    for tensor in tensors.values():
         if tensor.dtype.is_floating_point and len(tensor.shape) == 2:
             sizes[tensor.dtype] += math.prod(tensor.shape)
     return sizes.most_common(1)[0][0] if sizes else torch.float32

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -53,16 +52,6 @@ def split_config(arguments: list[str] | None) -> tuple[str | None, dict[str, Any
             "Give each data file its own --data, and write settings as KEY=VALUE."
         )
     return (files[0] if files else None), settings
-
-
-def check_data_exists(*options: list[str] | None) -> None:
-    """Refuse a mistyped path at once, since importing torch takes seconds."""
-    from lora_rm.config.data import as_sources
-    from lora_rm.data.sources.locate import find_files, is_dataset
-
-    for source in as_sources([path for paths in options for path in paths or ()]):
-        if source.path != "-" and not Path(source.path).expanduser().exists() and not is_dataset(source):
-            find_files(source)
 
 
 def print_json(value: Any) -> None:

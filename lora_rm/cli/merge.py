@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from lora_rm.cli.common import check_data_exists, print_json, say, split_arguments
+from lora_rm.cli.common import print_json, say, split_arguments
 from lora_rm.cli.options import AsJson, ExportFolder, OverwriteExport
+from lora_rm.display import format_bytes
 from lora_rm.errors import ConfigError
 
 
@@ -41,25 +42,12 @@ def command(
 ) -> None:
     """Fold adapters into a standard transformers classifier, and check its rewards."""
     models, settings = split_arguments(arguments)
-    check_data_exists(data)
     try:
         shares = None if weights is None else [float(weight) for weight in weights.split(",")]
     except ValueError:
         raise ConfigError(
             f"--weights is {weights!r}. Give numbers with commas between, such as 2,1."
         ) from None
-
-    from lora_rm.artifacts.locate import locate
-    from lora_rm.artifacts.protection import check_export_output, files_read
-    from lora_rm.config.loading import load_config
-    from lora_rm.display import format_bytes
-
-    # Before torch is imported, so that a mistake is answered at once.
-    for name in models:
-        locate(name)
-    check_export_output(
-        output.expanduser(), files_read(load_config(None, settings), models=models), overwrite
-    )
 
     from lora_rm.export.merge import merge_adapters
 

@@ -125,10 +125,6 @@ def _import_adapter(
             model, _ = load_model(scratch, settings.changed(chat_template=None))
         except ModelError as error:
             raise ModelError(str(error).replace(scratch, str(checkpoint.folder))) from error
-    if checkpoint.bias:
-        logger.info(
-            "The head's bias, %+.6g, is kept in lora_rm.json, and added to every reward.", checkpoint.bias
-        )
     return save_adapter(model, folder, **fields)
 
 
@@ -145,8 +141,8 @@ def _import_whole(
     settings = (own if has_config else given).changed(quantization="none")
     head = _head_name(skeleton(read_config(settings), settings), checkpoint, settings)
     files = sorted({part.path for part in checkpoint.tensors.values()})
-    dtype = stored_dtype(files)
-    base = Base(settings, {**checkpoint.tensors, f"{head}.weight": checkpoint.head}, dtype)
+    dtype = stored_dtype(checkpoint.tensors)
+    base = Base(settings, {**checkpoint.tensors, f"{head}.weight": checkpoint.head})
     if left := [key for key in base.weights.unused if not (LM_HEAD.match(key) or _NOT_NEEDED.search(key))]:
         fix = "Check that --model is the model that it was trained from."
         if any("lora_" in key for key in left):

@@ -1,7 +1,6 @@
 """The adapters that go into a merge: their base, and whether they can be averaged."""
 
 import logging
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +10,17 @@ from typing import Any
 import torch
 
 from lora_rm.artifacts.adapter import adapter_file, missing_head_error, open_adapter
-from lora_rm.artifacts.locate import Location, locate
+from lora_rm.artifacts.locate import Location
 from lora_rm.artifacts.manifest import Manifest
 from lora_rm.artifacts.readout import Readout
-from lora_rm.artifacts.weights import base_info, list_tensors, stored_dtype, stored_tensors, weight_files
+from lora_rm.artifacts.weights import base_info, list_tensors, stored_tensors, weight_files
 from lora_rm.config.model import ModelSettings
 from lora_rm.errors import ConfigError, ModelError
 from lora_rm.export.arithmetic import Change, Weighted, read_changes
 from lora_rm.export.base import Base
 from lora_rm.export.readouts import folded, mean_readout
 from lora_rm.model.architecture import read_config
+from lora_rm.model.device import pick_device
 from lora_rm.model.quantization import bytes_per_weight
 from lora_rm.text.encoding import ConversationEncoder
 from lora_rm.text.pretrained import is_bare_config, model_name
@@ -45,10 +45,7 @@ class Member:
     changes: dict[str, Change]
 
     def open_base(self, attributes: Sequence[str], **settings: str) -> Base:
-        changed = self.settings.changed(settings)
-        return Base(
-            changed, list_tensors(self.files), stored_dtype(self.files), self._vocabulary(), attributes
-        )
+        return Base(self.settings.changed(settings), list_tensors(self.files), self._vocabulary(), attributes)
 
     def _vocabulary(self) -> int:
         """The rows of the embedding table, which the adapter may have resized."""
@@ -68,8 +65,12 @@ class MergeInputs:
     members: Sequence[Member]
     weights: Sequence[float]
     onto: str
-    dtype: str
+    asked_dtype: str | None
     keep_attributes: bool
+
+    @property
+    def dtype(self) -> str:
+        return self.asked_dtype or "bfloat16"
 
     @property
     def readout(self) -> Readout:
@@ -104,9 +105,34 @@ class MergeInputs:
         return int(size) + 4 * sum(tensor.numel() for _, tensor in stored_tensors(files))
 
 
-def read_member(name: str | Path, given: ModelSettings) -> Member:
-    location = locate(name)
-    folder = location.folder
+def read_inputs(
+    locations: Sequence[Location],
+    given: ModelSettings,
+    weights: Sequence[float],
+    onto: str,
+    dtype: str | None,
+    keep_attributes: bool,
+) -> MergeInputs:
+    """Refuse whatever cannot be merged, before anything is written."""
+    pick_device(given)
+    members = [_read_member(location, given) for location in locations]
+    _check_averageable(members)
+    first = members[0]
+    attributes = first.manifest.readout.attributes
+    if keep_attributes and not attributes:
+        raise ConfigError(f"{first.location.name} has no attributes to keep. Leave --keep-attributes out.")
+    base = first.open_base(attributes)
+    for member in members:
+        _check_fit(member, base)
+    if onto == "original" and base.came_quantized:
+        raise ModelError(
+            f"{first.settings.name} is stored quantized, so there is no original. Leave --onto out."
+        )
+    return MergeInputs(base, members, weights, onto, dtype, keep_attributes)
+
+
+def _read_member(location: Location, given: ModelSettings) -> Member:
+    name, folder = location.name, location.folder
     if location.kind != "adapter":
         raise ModelError(f"{name} is a whole model, so it has no adapter to merge. Name a run or an adapter.")
     adapter = open_adapter(folder, given)
@@ -131,24 +157,15 @@ def read_member(name: str | Path, given: ModelSettings) -> Member:
     return Member(location, manifest, settings, encoder, files, changes)
 
 
-def normalize_weights(weights: Sequence[float] | None, count: int) -> list[float]:
-    weights = [1.0] * count if weights is None else list(weights)
-    if len(weights) != count:
-        raise ConfigError(f"There are {len(weights)} weights for {count} adapters. Give one for each.")
-    if not all(weight >= 0 for weight in weights) or not 0 < sum(weights) < math.inf:
-        raise ConfigError(f"The weights are {weights}. Give finite numbers from 0 up, not all of them 0.")
-    return [weight / sum(weights) for weight in weights]
-
-
-def check_averageable(members: Sequence[Member]) -> None:
+def _check_averageable(members: Sequence[Member]) -> None:
     first = members[0]
     for other in members[1:]:
         ours, theirs = _identity(first), _identity(other)
-        for what, (value, shown) in ours.items():
-            if value != theirs[what][0]:
+        for what, value in ours.items():
+            if value != theirs[what]:
                 raise ModelError(
-                    f"{first.location.name} and {other.location.name} differ in their {what} "
-                    f"({shown} and {theirs[what][1]}), so their mean is not a model. "
+                    f"{first.location.name} and {other.location.name} differ in {what} ({value} and "
+                    f"{theirs[what]}), so their mean is not a model. "
                     "Merge each by itself, or train them alike."
                 )
     origins = {member.manifest.head_origin: member.location.name for member in members}
@@ -161,26 +178,17 @@ def check_averageable(members: Sequence[Member]) -> None:
         )
 
 
-def _identity(member: Member) -> dict[str, tuple[Any, str]]:
-    """What adapters must share to be averaged, each with how to show it."""
-    manifest = member.manifest
-    quantization: str = manifest.quantization
-    if quantization in ("nf4", "fp4") and not manifest.double_quantization:
-        quantization += " without double quantization"
-    if manifest.quantized_experts:
-        quantization += ", experts included"
-    attributes = [f"{name}: {manifest.readout.kind_of(name)}" for name in manifest.readout.attributes]
-    return {
-        "attributes, or the order or kind of those": (attributes, f"[{', '.join(attributes)}]"),
-        "base model": (manifest.base.fingerprint, manifest.base.name),
-        "blocks, which model.layers sets": (manifest.layers, str(manifest.layers or "all")),
-        "quantization": (quantization, quantization),
-        "encoding, which is the tokenizer and chat template": (manifest.encoding, manifest.encoding.digest),
-        "pooling": (manifest.pooling, manifest.pooling),
+def _identity(member: Member) -> dict[str, Any]:
+    """What adapters must share to be averaged."""
+    manifest, readout = member.manifest, member.manifest.readout
+    return manifest.defining_settings() | {
+        "the base model's weights": manifest.base.fingerprint,
+        "the attributes' kinds": [readout.kind_of(name) for name in readout.attributes],
+        "the tokenizer or chat template": manifest.encoding.digest,
     }
 
 
-def check_fit(member: Member, base: Base) -> None:
+def _check_fit(member: Member, base: Base) -> None:
     """Everything in the adapter has a place in the base, and the head is whole."""
     folder = member.location.folder
     for name in base.tensors:

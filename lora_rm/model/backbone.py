@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from lora_rm.artifacts.manifest import BaseInfo
-from lora_rm.artifacts.weights import base_info, weight_files
+from lora_rm.artifacts.weights import base_info, list_tensors, weight_files
 from lora_rm.config.model import ModelSettings
 from lora_rm.errors import ModelError
 from lora_rm.model.architecture import Architecture, inspect_architecture, output_layer, read_config, skeleton
@@ -66,11 +66,9 @@ def quiet_transformers() -> Iterator[None]:
     """Keep out its notices and load reports, which are about what we check ourselves."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    # With disable=None, a bar is drawn for a terminal and stays out of log files.
-    options = {"disable": None if logger.isEnabledFor(logging.INFO) else True, "leave": False}
-    hook = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **options | kwargs))
-    if hook:
-        transformers.logging.set_tqdm_hook(hook)
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})
+    )
     try:
         yield
     finally:
@@ -105,7 +103,7 @@ def load_backbone(
             else:
                 files = weight_files(name, settings.revision)
                 source = base_info(name, files)
-                checkpoint = Checkpoint(classifier, architecture, settings, files)
+                checkpoint = Checkpoint(classifier, architecture, settings, list_tensors(files))
                 head = _stored_head(classifier, architecture, checkpoint.weights)
                 if to_train is not None:
                     last = output_layer(classifier, architecture)

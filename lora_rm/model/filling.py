@@ -6,16 +6,15 @@ card that is to wait in host memory.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lora_rm.artifacts.weights import ALL_ROWS, list_tensors, row_slices, stored_dtype
+from lora_rm.artifacts.weights import ALL_ROWS, StoredTensor, row_slices, stored_dtype
 from lora_rm.config.model import ModelSettings
 from lora_rm.display import progress_logger
 from lora_rm.errors import ModelError
@@ -33,13 +32,17 @@ class Checkpoint:
     """The weights in a model's files."""
 
     def __init__(
-        self, empty: Any, architecture: Architecture, settings: ModelSettings, files: list[Path]
+        self,
+        empty: Any,
+        architecture: Architecture,
+        settings: ModelSettings,
+        stored: Mapping[str, StoredTensor],
     ) -> None:
-        self.weights = Weights(empty, list_tensors(files))
-        self._empty, self._main_dtype = empty, stored_dtype(files)
+        self.weights = Weights(empty, stored)
+        self._empty, self._architecture, self._main_dtype = empty, architecture, stored_dtype(stored)
         self._quantizes = settings.quantization != "none" and not came_quantized(empty.config)
         self._stacks = quantized_stacks(empty, architecture, settings)
-        self._check(architecture, settings)
+        self._check(settings)
 
     def slices(self, name: str) -> Iterable[slice]:
         shape = self.weights.shape(name)
@@ -47,19 +50,20 @@ class Checkpoint:
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         tensor = self.weights.read(name, rows)
-        if self._quantizes and tensor.is_floating_point() and name not in self._stacks:
+        is_exact = name in self._stacks or self._architecture.in_head(name)
+        if self._quantizes and tensor.is_floating_point() and not is_exact:
             # As transformers loads a model in its stored type, which gives the same codes on every device.
             return tensor.to(loaded_dtype(self._empty, name, self._main_dtype))
         return tensor
 
-    def _check(self, architecture: Architecture, settings: ModelSettings) -> None:
+    def _check(self, settings: ModelSettings) -> None:
         """Before anything is read, which takes minutes for a large model."""
         optional = self._empty._keys_to_ignore_on_load_missing or ()
         buffers = dict(self._empty.named_buffers())
         missing = [
             name
             for name, tensor in self._empty.state_dict().items()
-            if not (architecture.in_head(name) or self.weights.holds(name, tuple(tensor.shape)))
+            if not (self._architecture.in_head(name) or self.weights.holds(name, tuple(tensor.shape)))
             and not (name in buffers and any(re.search(pattern, name) for pattern in optional))
         ]
         if came_quantized(self._empty.config) and any("experts" in name for name in missing):

@@ -191,13 +191,14 @@ def test_starting_from_an_adapter_checks_its_encoding(backbone, tmp_path, caplog
     template, tokens = tmp_path / "own.jinja", {"model.new_tokens": ["<a>", "<b>"]}
     template.write_text("{% for m in messages %}{{ m['content'] + eos_token }}{% endfor %}", encoding="utf-8")
     folder = make_adapter(tmp_path / "adapter", backbone, **tokens, **{"model.chat_template": str(template)})
-    with pytest.raises(ModelError, match="other added tokens"):
+    with pytest.raises(ModelError, match="new_tokens"):
         load_adapter_weights(make_model(backbone, **{"model.new_tokens": ["<b>", "<a>"]}), folder)
     load_adapter_weights(make_model(backbone, **tokens, **{"model.chat_template": str(folder)}), folder)
     assert "another chat template" not in caplog.text
-    load_adapter_weights(make_model(backbone, **tokens, **{"model.double_quantization": False}), folder)
+    load_adapter_weights(make_model(backbone, **tokens), folder)
     assert f"set model.chat_template={folder}" in caplog.text
-    assert "model.double_quantization=true" in caplog.text
+    with pytest.raises(ModelError, match="double_quantization=true"):
+        load_adapter_weights(make_model(backbone, **tokens, **{"model.double_quantization": False}), folder)
 
 
 def test_a_template_change_that_the_probes_miss_is_reported(copy, caplog):

@@ -63,8 +63,8 @@ def test_normalisation_is_measured_anew_on_the_first_hold_out(cli, adapter, back
     ("settings", "message"),
     [
         ({"model.quantization": "int8"}, r"quantization \(nf4 and int8\)"),
-        ({"model.double_quantization": False}, "without double quantization"),
-        ({"model.new_tokens": ["<tool>"]}, "encoding"),
+        ({"model.double_quantization": False}, "model.double_quantization"),
+        ({"model.new_tokens": ["<tool>"]}, "model.new_tokens"),
         ({"model.pooling": "mean"}, "pooling"),
         ({"model.head_seed": 1}, "different heads"),
         (None, "base model"),

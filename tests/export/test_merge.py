@@ -91,7 +91,7 @@ def test_onto_original_is_the_usual_merge_and_its_drift_must_be_accepted(cli, ad
 
 @pytest.mark.parametrize("flags", [(), ("--dtype", "float32")])
 def test_a_wrong_merge_fails_and_leaves_nothing(cli, adapter, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("lora_rm.export.base.quantized_layers", lambda *_, **__: {})
+    monkeypatch.setattr("lora_rm.export.base.quantized_weights", lambda *_: set())
     result = cli("merge-adapters", adapter, "--output", tmp_path / "out", *flags)
     assert result.code == 1
     assert "where the limit is" in result.err

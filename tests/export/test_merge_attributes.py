@@ -152,7 +152,7 @@ def test_a_mean_of_adapters_has_the_mean_of_their_scales(folder, backbone, tmp_p
     assert "were not measured on this model" in (kept / "README.md").read_text("utf-8")
 
     swapped = READOUT.model_copy(update={"attributes": NAMES[::-1]})
-    with pytest.raises(lora_rm.ModelError, match="differ in their attributes"):
+    with pytest.raises(lora_rm.ModelError, match=r"data\.columns\.attributes"):
         merge([folder, make_adapter(tmp_path / "swapped", backbone, 1, swapped)], tmp_path / "no")
 
 

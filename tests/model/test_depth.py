@@ -98,7 +98,7 @@ def test_the_depth_is_fixed_once_trained(backbone, adapter, tmp_path):
     for folder, layers in ((two, 3), (two, 1.0), (adapter, 2)):
         with pytest.raises(ConfigError, match=r"model\.layers is fixed by training"):
             our_scores(folder, **{"model.layers": layers})
-    with pytest.raises(ModelError, match=r"model\.layers sets \(2 and all\)"):
+    with pytest.raises(ModelError, match=r"differ in model\.layers"):
         lora_rm.merge_adapters([two, adapter], tmp_path / "mean")
 
 

@@ -238,12 +238,12 @@ def test_an_adapter_loads_with_the_experts_that_it_was_trained_on(backbone_of, t
         False,
         True,
     ]
-    with pytest.raises(ModelError, match="experts included"):
+    with pytest.raises(ModelError, match="quantize_experts"):
         lora_rm.merge_adapters([plain, quantized], tmp_path / "mean")
 
     with caplog.at_level(logging.WARNING):
         assert_same(our_scores(quantized, **settings), our_scores(plain))
-    assert "meant to load with model.quantize_experts=true" in caplog.text
+    assert "model.quantize_experts=true" in caplog.text
 
 
 def test_an_adapter_that_peft_put_on_the_experts_takes_effect(backbone_of, tmp_path):

@@ -211,7 +211,7 @@ def test_a_model_in_ones_own_loop_keeps_its_mix(folder, backbone, raw, tmp_path)
 def test_a_run_starts_only_from_an_adapter_with_its_attributes_in_its_order(folder, backbone, names):
     columns = {"data.columns.attributes": names} if names else {}
     model = make_model(backbone, **{"model.quantization": "none"}, **columns)
-    with pytest.raises(lora_rm.ModelError, match=r"attributes to \['helpful', 'safe', 'wordy'\]"):
+    with pytest.raises(lora_rm.ModelError, match=r'attributes=\["helpful", "safe", "wordy"\]'):
         load_adapter_weights(model, folder)
 
 

@@ -75,7 +75,7 @@ def test_later_runs_keep_the_chosen_depth(spoiled, pairs_file, tmp_path, few_are
     with pytest.raises(ConfigError, match=r"model\.layers was 2 and is now 3"):
         run(spoiled, pairs_file, head.folder, HEAD | {"model.layers": 3}, resume=True)
     settings = {"train.start_from": head, "freeze.policy": "none", "train.max_steps": 1}
-    with pytest.raises(ModelError, match="trained on 2 blocks, and this run keeps all"):
+    with pytest.raises(ModelError, match=r"model\.layers=2"):
         run(spoiled, pairs_file, tmp_path / "grown", settings | {"model.layers": 1.0})
     grown = run(spoiled, pairs_file, tmp_path / "grown", settings)
     assert depth_of(grown) == (2, 2)
