@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.stats import rankdata
 
 from lora_rm import metrics
-from lora_rm.data.examples import Floats, Kind, TextExamples
+from lora_rm.data.examples import Kind, TextExamples
 from lora_rm.evaluation.estimates import auc, spearman, value_of
 from lora_rm.records import text_of
 
@@ -38,24 +39,22 @@ def measure_words(data: TextExamples) -> Words:
         return Words()
     vectorizer = CountVectorizer(token_pattern=_TOKEN, binary=True, dtype=np.float64)
     tokens, is_pairs = vectorizer.fit_transform(texts), data.kind[0] == Kind.COMPARISON
-    features, wanted = tokens[sides[: len(data)]], data.value
+    features, wanted = tokens[sides[: len(data)]], rankdata(data.value)
     if is_pairs:
-        features, wanted = features - tokens[sides[len(data) :]], wanted - 0.5
+        features, wanted = features - tokens[sides[len(data) :]], data.value - 0.5
     model = Ridge(_RIDGE, fit_intercept=not is_pairs)
     predicted = cross_val_predict(model, features, wanted, groups=data.group, cv=GroupKFold(_FOLDS))
     if is_pairs:
         value = separation = metrics.accuracy(predicted, data.value)
+    elif data.kind[0] == Kind.GOOD_BAD:
+        value = separation = value_of(auc(predicted, data.is_good), len(data))
     else:
-        value = separation = value_of(auc(predicted, _upper_half(wanted)), len(data))
-    if data.kind[0] == Kind.RATING:  # Equal ratings keep Spearman well below 1, so it cannot say "perfect".
+        # Equal ratings keep Spearman well below 1, and marks may give away only who has the top rating.
         value = value_of(spearman(predicted, wanted), len(data))
+        cuts = np.quantile(wanted, [0.5, 0.75])
+        separation = np.fmax(*(value_of(auc(predicted, wanted >= cut), len(data)) for cut in cuts))
     if not separation >= _NEARLY_PERFECT:
         return Words(value)
     weights = np.abs(model.fit(features, wanted).coef_) * np.sqrt(features.getnnz(axis=0))
     heaviest = [each for each in np.argsort(-weights)[:5] if weights[each] >= weights.max() / 3]
     return Words(value, vectorizer.get_feature_names_out()[heaviest].tolist())
-
-
-def _upper_half(values: Floats) -> np.ndarray:
-    middle = np.median(values)
-    return np.asarray(values >= middle if middle > values.min() else values > middle)

@@ -42,7 +42,8 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
     ]
     result = cli("train", settings, *arguments)
     assert result.code == 0, result.err
-    assert result.out.startswith("Trained 2 steps")
+    assert result.out.startswith("Do not use this model.")
+    assert "\nTrained 2 steps" in result.out
 
 
 @pytest.mark.parametrize(
