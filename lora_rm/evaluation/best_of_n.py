@@ -80,7 +80,8 @@ def measure_curve(name: str, labels: TextExamples, values: Floats, rewards: Floa
     groups, spread = labels.group[first][start], float(np.ptp(worth))
 
     def expected(scores: Floats, n: int) -> Floats:
-        return np.bincount(prompt, worth * pick_chances(scores[ids], prompt, np.minimum(n, sizes[prompt])))
+        chances = pick_chances(scores[ids], prompt, np.minimum(n, sizes[prompt]))
+        return np.asarray(np.bincount(prompt, worth * chances), np.float64)
 
     def mean_among(n: int, of_prompts: Floats, bounds: tuple[float, float]) -> Figure:
         found = estimate(mean_of(of_prompts[sizes >= max(n, 2)]), groups[sizes >= max(n, 2)], bounds)

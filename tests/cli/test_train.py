@@ -42,7 +42,7 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
     ]
     result = cli("train", settings, *arguments)
     assert result.code == 0, result.err
-    assert result.out.startswith("Do not use this model.")
+    assert result.out.startswith("Evaluate this model before you use it.")
     assert "\nTrained 2 steps" in result.out
 
 

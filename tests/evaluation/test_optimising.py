@@ -144,7 +144,7 @@ def test_the_bag_of_words_names_a_giveaway(kind, words, mark):
 
 def test_marks_on_errors_are_named_whatever_the_errors_cost():
     costs = np.random.default_rng(0).choice([0, 0, 0, 0.1, 0.1, 1, 5, 25], (50, 4))
-    rows = ([(f"w{n} " + "<v>" * bool(cost), -cost, 0) for n, cost in enumerate(own)] for own in costs)
+    rows = ([(f"w{n}" + "<v>" * bool(cost), -cost, 0) for n, cost in enumerate(own)] for own in costs)
     assert examined(labelled(rows, "rating"), len).to_json()["labels"][0]["telling_tokens"] == ["<v>"]
 
 
