@@ -51,8 +51,8 @@ def measure_words(data: TextExamples) -> Words:
     else:
         # Equal ratings keep Spearman well below 1, and marks may give away only who has the top rating.
         value = value_of(spearman(predicted, wanted), len(data))
-        cuts = np.quantile(wanted, [0.5, 0.75])
-        separation = np.fmax(*(value_of(auc(predicted, wanted >= cut), len(data)) for cut in cuts))
+        half, quarter = (auc(predicted, wanted >= cut) for cut in np.quantile(wanted, [0.5, 0.75]))
+        separation = np.fmax(value_of(half, len(data)), value_of(quarter, len(data)))
     if not separation >= _NEARLY_PERFECT:
         return Words(value)
     weights = np.abs(model.fit(features, wanted).coef_) * np.sqrt(features.getnnz(axis=0))
