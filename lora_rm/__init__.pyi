@@ -18,6 +18,7 @@ from .evaluation.evaluate import evaluate as evaluate
 from .export.importing import import_model as import_model
 from .export.merge import merge_adapters as merge_adapters
 from .integrations.reward import reward_function as reward_function
+from .labelling.label import label as label
 from .model.freezing import freezing_policy as freezing_policy
 from .model.reward_model import RewardModel as RewardModel
 from .model.reward_model import unwrap as unwrap

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import lora_rm
-from tests.pages import commands, fences
+from tests.labelling.stand_in import serving
+from tests.pages import blocks, commands, fences
 
 pytestmark = pytest.mark.slow
 TUTORIALS = Path(__file__).parents[1] / "docs/tutorials"
@@ -80,6 +81,17 @@ def test_from_thumbs_to_a_filter(follow):
     best = pandas.read_csv("best.csv")
     assert sorted(best["reward"]) == pytest.approx(sorted(scored["reward"].nlargest(42)), abs=1e-4)
     assert Path("kept.csv").exists()
+
+
+def test_from_a_guideline_to_a_reward_model(follow, monkeypatch):
+    rude = runpy.run_path(str(TUTORIALS / "make_data.py"))["RUDE"]
+    Path("guideline.md").write_text(blocks(TUTORIALS / "judge.md", "text")[0], "utf-8")
+    with serving(lambda call: "No" if call.responses[0].startswith(tuple(rude)) else "Yes") as judge:
+        monkeypatch.setitem(SHORTER, "label", ["--judge", judge.url])
+        follow("judge.md")
+    labelled = pandas.read_csv("labelled.csv")
+    assert list(labelled["judge_label"] == "bad") == list(labelled["flaw"] == "rude")
+    assert "model-labelled by" in Path("runs/judged/adapter/README.md").read_text("utf-8")
 
 
 def test_from_a_reward_model_to_grpo(follow):

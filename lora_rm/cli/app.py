@@ -18,7 +18,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from lora_rm import __version__
-from lora_rm.cli import doctor, evaluate, importing, inspect, merge, plan, review, score, serve, train
+from lora_rm.cli import doctor, evaluate, importing, inspect, label, merge, plan, review, score, serve, train
 from lora_rm.display import Notices, notify, showing_work, stderr
 from lora_rm.errors import InputError, LoraRMError
 
@@ -63,7 +63,7 @@ class _Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         # Imports take seconds, and far longer the first time after installing.
-        if stderr.is_terminal and self.name != "inspect":
+        if stderr.is_terminal and self.name not in ("inspect", "label"):
             stderr.print("Loading PyTorch and transformers.", style="dim")
         return super().invoke(ctx)
 
@@ -187,6 +187,7 @@ for _name, _module in {
     "inspect": inspect,
     "evaluate": evaluate,
     "review": review,
+    "label": label,
     "plan": plan,
     "doctor": doctor,
     "import": importing,

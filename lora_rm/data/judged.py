@@ -26,7 +26,7 @@ MODEL, SETTINGS = "judge_model", "judge_settings"
 STORED_SETTINGS = ("format", "columns", "verdicts", "lower_is_better")
 """What `label` had to be told about the user's columns, so that nobody has to say it again."""
 
-_LETTERS = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
+LETTERS = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
 _ALONE, _PAIR = re.compile(r"(?:([A-Z]+):)?(GOOD|BAD)"), re.compile(r"([A-Z]+)([>=])([A-Z]+)")
 
 
@@ -39,11 +39,11 @@ class Statement:
     chance: float
 
     def label(self) -> str:
-        one = _LETTERS[self.first]
+        one = LETTERS[self.first]
         if self.second is None:
             word = "good" if self.chance >= 0.5 else "bad"
             return f"{one}: {word}" if self.first else word
-        other = _LETTERS[self.second]
+        other = LETTERS[self.second]
         if self.chance == 0.5:
             return f"{one}={other}"
         return f"{one}>{other}" if self.chance > 0.5 else f"{other}>{one}"
@@ -70,20 +70,18 @@ def _statements(fields: Fields, criterion: str, found: Candidates) -> Iterator[S
         confidences = [1.0] * len(labels)
     if len(confidences) != len(labels):
         raise Malformed(beside, f"should have one number for each label in {name!r}. Correct or empty it")
-    rivals = {
-        _LETTERS[at]: [_LETTERS[each] for each in places] for places in by_prompt(found) for at in places
-    }
+    rivals = {LETTERS[at]: [LETTERS[each] for each in places] for places in by_prompt(found) for at in places}
     for label, confidence in zip(labels, confidences, strict=True):
         if confidence is None or not 0.5 <= confidence <= 1:
             raise Malformed(beside, f"is {confidence}, and should be from 0.5 to 1. Correct or empty it")
         alone, pair = _ALONE.fullmatch(label), _PAIR.fullmatch(label)
         if alone and len(rivals.get(alone[1] or "A", ())) == 1:
             chance = confidence if alone[2] == "GOOD" else 1 - confidence
-            yield Statement(_LETTERS.index(alone[1] or "A"), None, chance)
+            yield Statement(LETTERS.index(alone[1] or "A"), None, chance)
         elif pair and pair[3] in rivals.get(pair[1], ()):
             # A tie that someone has since decided still has a confidence of 0.5.
             chance = 0.5 if pair[2] == "=" else 1.0 if confidence == 0.5 else confidence
-            yield Statement(_LETTERS.index(pair[1]), _LETTERS.index(pair[3]), chance)
+            yield Statement(LETTERS.index(pair[1]), LETTERS.index(pair[3]), chance)
         else:
             fix = "Write good or bad for one response, and A>B, B>A or A=B for two"
             raise Malformed(name, f"is {fields[name]!r:.60}. {fix}")

@@ -1,0 +1,1 @@
+"""Labels from a judge: a large model behind an OpenAI-compatible endpoint, and a written guideline."""
