@@ -274,7 +274,7 @@ class Scorer:
     def _member_rewards(self, values: NDArray[np.float64], normalize: bool) -> NDArray[np.float64]:
         """(members, sequences). Each member is normalized by its own mean and deviation."""
         found = np.array([_statistics(each) if normalize else (0.0, 1.0) for each in self.manifests])
-        return (values[..., 0] - found[:, :1]) / found[:, 1:]
+        return np.asarray((values[..., 0] - found[:, :1]) / found[:, 1:])
 
     def _budget_for(self, encoded: Sequence[Encoded]) -> int:
         """A prompt is shared only within a pass, so long texts get a larger budget than the default."""

@@ -31,7 +31,7 @@ from lora_rm.training.forward import Forward
 
 _MOST_RESPONSES = 1000
 _FEWEST_UNSEEN = 20
-_TRAINING_RESPONSES = 128
+_FEW_RESPONSES = 64
 # Added to each sum of squares: responses that are all alike say nothing about a stretch.
 _PRIOR_SQUARES = 1e-4
 
@@ -66,7 +66,7 @@ class Anchored:
     head: Tensors
     """The weights that take the place of the model's own."""
     readout: Readout
-    finding: Finding
+    findings: list[Finding]
     """Whether the model got worse on the anchor."""
 
 
@@ -82,26 +82,39 @@ def drop_anchor(
     chosen = sorted(unseen if has_enough else sample, key=lambda record: record.source)
     rows = [json.dumps(export_record(record), ensure_ascii=False, default=str) for record in chosen]
     anchor = Anchor.model_validate({"rows": rows, "was_trained_on": not has_enough, **facts})
-    outputs = _read(forward, anchor.store(forward), features=False)
+    store = anchor.store(forward)
+    outputs = _read(forward, store, np.arange(len(store.lengths)), features=False)
     return anchor.model_copy(update={"values": earlier.values(outputs).tolist()})
 
 
-def anchored(forward: Forward, anchor: Anchor, train: Store, readout: Readout, earlier: Readout) -> Anchored:
-    """After training, with the result's weights in the model, which stay as they are."""
-    head, store, before = forward.model.head, anchor.store(forward), np.array(anchor.values)
+def anchored(
+    forward: Forward,
+    anchor: Anchor,
+    train: Store,
+    readout: Readout,
+    earlier: Readout,
+    *,
+    roughly: bool = False,
+) -> Anchored:
+    """After training, with the result's weights in the model, which stay as they are.
+
+    `roughly` reads only a few responses, for the adapters that a run leaves on its way.
+    """
+    head, store = forward.model.head, anchor.store(forward)
+    ids = _sample(store, _FEW_RESPONSES if roughly else len(store.lengths))
     weights = {name: value.detach().cpu() for name, value in head.parameters().items()}
-    outputs = features = _read(forward, store, features=head.is_linear)
+    outputs = features = _read(forward, store, ids, features=head.is_linear)
     if head.is_linear:
         outputs = features @ head.weight.detach().cpu().double().numpy().T
-    now = readout.values(outputs)
-    finding = _compared(anchor, store, before, now, readout)
+    before, now = np.array(anchor.values)[ids], readout.values(outputs)
+    findings = [] if roughly else [_compared(anchor, store, before, now, readout)]
     if not np.isfinite([before, now]).all():
-        return Anchored(weights, readout, finding)
+        return Anchored(weights, readout, findings)
 
     given_mix = forward.model.config.model.mix
     readout = with_kept_scales(readout, earlier, before, now).with_mix(given_mix)
     if not anchor.is_same_reward:
-        return Anchored(weights, readout, finding)
+        return Anchored(weights, readout, findings)
     rewards = readout.values(outputs)[:, 0]
     # A mix that the user gave fixes the reward's units, and leaves only its level to be kept.
     factor = 1.0 if given_mix else _line(rewards, before[:, 0])[1]
@@ -114,11 +127,12 @@ def anchored(forward: Forward, anchor: Anchor, train: Store, readout: Readout, e
         weights[weight] = factor * weights[weight]
         weights[bias] = factor * weights[bias] + torch.from_numpy(shifts).float()
     elif head.is_linear:
-        change = np.outer(shifts, _constant_direction(forward, features, train))
+        new = _read(forward, train, _sample(train, _FEW_RESPONSES), features=True)
+        change = np.outer(shifts, _constant_direction(features, new))
         weights[weight] = factor * weights[weight] + torch.from_numpy(change).float()
     else:
         weights[weight], shifts = factor * weights[weight], 0 * shifts
-    return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), finding)
+    return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), findings)
 
 
 def with_kept_scales(readout: Readout, earlier: Readout, before: Floats, now: Floats) -> Readout:
@@ -147,11 +161,16 @@ def _first_responses(records: list[Record]) -> list[Record]:
     return distinct[: np.searchsorted(totals, _MOST_RESPONSES) + 1]
 
 
-def _read(forward: Forward, store: Store, *, features: bool) -> Floats:
-    """The head's outputs or its inputs, by response id."""
-    ids = store.by_prompt().response_ids()
-    read = torch.cat(list(forward.chunks(store, ids, "Keeping the scale", features=features)))
-    return np.asarray(read.double().numpy()[np.argsort(ids)])
+def _sample(store: Store, size: int) -> Indices:
+    """Response ids, in order. A record's responses are neighbours, so they share its prompt."""
+    return np.sort(np.random.default_rng(0).permutation(len(store.lengths))[:size])
+
+
+def _read(forward: Forward, store: Store, ids: Indices, *, features: bool) -> Floats:
+    """The head's outputs or its inputs."""
+    return (
+        torch.cat(list(forward.chunks(store, ids, "Keeping the scale", features=features))).double().numpy()
+    )
 
 
 def _line(now: Floats, before: Floats) -> tuple[float, float]:
@@ -175,16 +194,14 @@ def _with_scales(readout: Readout, scales: list[Scale]) -> Readout:
     return changed.model_copy(update={"mix": {name: weight / slope for name, weight, slope in weights}})
 
 
-def _constant_direction(forward: Forward, features: Floats, train: Store) -> Floats:
-    """Weights that give about 1 for any response, old or new: they stand in for a bias."""
+def _constant_direction(old: Floats, new: Floats) -> Floats:
+    """Weights that give about 1 for any response's features: they stand in for a bias."""
     from sklearn.linear_model import RidgeCV
 
-    ids = np.sort(np.random.default_rng(0).permutation(train.response_ids())[:_TRAINING_RESPONSES])
-    chunks = forward.chunks(train, ids, "Keeping the scale", features=True)
-    both = np.concatenate([features, *(chunk.numpy() for chunk in chunks)])
+    both = np.concatenate([old, new])
     strengths = np.square(both).sum(1).mean() * np.logspace(-4, 0, 9)
     ridge: Any = RidgeCV(strengths, fit_intercept=False).fit(both, np.ones(len(both)))
-    return np.asarray(ridge.coef_ / (features @ ridge.coef_).mean())
+    return np.asarray(ridge.coef_ / (old @ ridge.coef_).mean())
 
 
 def _compared(anchor: Anchor, store: Store, before: Floats, now: Floats, readout: Readout) -> Finding:

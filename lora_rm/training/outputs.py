@@ -72,15 +72,17 @@ class Outputs:
         self.model.head.readout = self.objective.readout(weights)
         return self.model.head.readout
 
-    def _settle(self, weights: Tensors) -> tuple[Tensors, Tensor | None]:
+    def _settle(self, weights: Tensors, *, roughly: bool = False) -> tuple[Tensors, Tensor | None]:
         """The weights to write, with their held-out values. The model is given their readout."""
         readout, origin = self.use_readout(weights or self.objective.parameters), self.origin
         store, values = self.data.eval, self.validator.best_values
         if origin.anchor and origin.earlier_readout:
             forward = Forward(self.model, self.processes, self.state.memory.token_budget)
             with using_weights(self.model.trained_parameters(), weights):
-                kept = anchored(forward, origin.anchor, self.data.train, readout, origin.earlier_readout)
-            weights, readout, self._findings[:] = weights | kept.head, kept.readout, [kept.finding]
+                kept = anchored(
+                    forward, origin.anchor, self.data.train, readout, origin.earlier_readout, roughly=roughly
+                )
+            weights, readout, self._findings[:] = weights | kept.head, kept.readout, kept.findings
             if values is not None:
                 with using_weights(self.model.trained_parameters(), weights):
                     values = self.validator.values(forward, readout)
@@ -116,7 +118,7 @@ class Outputs:
                 logger.warning("No adapter is written at step %d: its rewards are not finite.", step)
 
         if step or self.state.best:
-            weights, values = self._settle(weights)
+            weights, values = self._settle(weights, roughly=True)
             self.processes.from_main(write)
 
     def write_summary_and_report(self) -> Json:

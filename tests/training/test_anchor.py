@@ -15,7 +15,7 @@ from lora_rm.artifacts.readout import Readout, Scale
 from lora_rm.training.anchor import for_moved_outputs, with_kept_scales
 from lora_rm.training.origin import read_origin
 from tests.tiny import PAIRS, make_backbone
-from tests.training.helpers import ATTRIBUTES, FLIPPED, THUMBS, rated, reworded, run
+from tests.training.helpers import ATTRIBUTES, FLIPPED, THUMBS, crash, rated, reworded, run
 
 pytestmark = pytest.mark.usefixtures("no_report")
 HARD = {"train.max_steps": 12, "train.learning_rate": 3e-3, "train.best_by": "last", "data.eval": []}
@@ -144,6 +144,14 @@ def test_a_later_update_that_unlearns_is_found_out_on_the_first_hold_out(second,
     assert finding(third)["level"] == "warning"
     anchor = read_origin(tmp_path).anchor
     assert {repr(each.prompt) for each in held_out} <= {repr(each.prompt) for each in anchor.records()}
+
+
+@pytest.mark.slow
+def test_the_adapter_of_a_run_that_was_killed_has_the_scale_too(backbone, first, held_out, tmp_path):
+    crash(backbone, PAIRS, tmp_path, {"train.start_from": first, "train.save_every": 8} | HARD, step=9)
+    before, after = (scored(each, held_out) for each in (first, tmp_path))
+    assert moments(after) == pytest.approx(moments(before), abs=0.05 * before.std())
+    assert np.abs(after - before).max() > 0.2 * before.std()
 
 
 @pytest.mark.slow
