@@ -181,6 +181,10 @@ class JudgedReader(FileReader):
         return items
 
 
+def reader_class(sample: Sample) -> type[FileReader]:
+    return JudgedReader if is_judged(sample.rows[0]) else FileReader
+
+
 def by_prompt(found: Candidates) -> list[list[int]]:
     """The places of the responses that can be compared with each other."""
     places: dict[int, list[int]] = {}

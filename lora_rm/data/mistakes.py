@@ -15,6 +15,7 @@ from lora_rm.data.formats.items import Item
 from lora_rm.data.formats.mapping import ask
 from lora_rm.data.formats.messages import is_conversation
 from lora_rm.data.formats.values import Ambiguous, Fields, Skip
+from lora_rm.data.judged import reader_class
 from lora_rm.data.names import SCORE, THUMB, plain
 from lora_rm.data.readers import FileReader
 from lora_rm.data.report import ReadReport
@@ -99,7 +100,7 @@ def mistakes_reader(
 def _own_reader(sample: Sample, source: Source, settings: DataSettings) -> FileReader | None:
     """None if the user's columns, or their verdicts, cannot be read without further settings."""
     with suppress(DataError):
-        reader = FileReader(sample, source, settings, ReadReport())
+        reader = reader_class(sample)(sample, source, settings, ReadReport())
         for fields in sample.rows:
             with suppress(Ambiguous):
                 with suppress(Skip, Malformed):  # Each is reported when its turn comes.

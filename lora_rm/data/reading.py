@@ -25,7 +25,7 @@ from lora_rm.data.formats.values import (
     lookup,
 )
 from lora_rm.data.gathering import ALONE, Gathering
-from lora_rm.data.judged import JudgedReader, attributes_of, is_judged
+from lora_rm.data.judged import attributes_of, reader_class
 from lora_rm.data.mistakes import mistakes_reader
 from lora_rm.data.names import is_called
 from lora_rm.data.readers import LEFT_OUT, FileReader, apply_function
@@ -136,7 +136,7 @@ class _Reading:
         if not made:
             return None
         given = Sample(made, head[0].tabular), self.source, self.settings, self.report
-        reader = mistakes_reader(*given) or (JudgedReader if is_judged(made[0]) else FileReader)(*given)
+        reader = mistakes_reader(*given) or reader_class(given[0])(*given)
         reader.describe()
         self.columns |= dict.fromkeys(reader.sample.paths(reader.mapping))
         for role in ("score", "scores", "rank", "ranks", "winner", "attributes"):

@@ -50,7 +50,8 @@ class Endpoint:
         self._key = os.environ.get(KEY, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{KEY} has a character that no key has. Copy it again.")
-        self._options, self._models = _OPTIONS, []
+        self._options = _OPTIONS
+        self._models: list[str] = []
         http = openai.DefaultHttpxClient(
             follow_redirects=False,
             trust_env=url.startswith("https"),  # A proxy could read plain HTTP.

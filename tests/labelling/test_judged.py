@@ -68,3 +68,14 @@ def test_a_run_is_judged_on_people_s_labels_if_there_are_enough(people, held, by
     assert split.is_held.sum() == held
     assert np.sum(split.is_held & examples.is_model_labelled) >= by_judge
     assert by_judge or split.is_trained[examples.is_model_labelled].all()
+
+
+def test_a_list_of_mistakes_keeps_the_judge_s_rows_and_takes_a_correction():
+    listed = {"model": "run", "source": "out.csv", "row": 2, "reward_gap": -1, "chosen_reward": 0}
+    listed |= {"rejected_reward": 1, "chosen": "x", "rejected": "y"}
+    listed |= {"label_prefers": "response_a", "model_prefers": "response_b"}
+    own = {"response_a": "x", "response_b": "y", "prompt column": "Question 0?"}
+    rows = [listed | judged(0, label, 0.9, **own, winner=None) for label in ("A>B", "B>A")]
+    examples, _ = read(rows)
+    assert list(examples.value) == pytest.approx([0.9, 0.1])
+    assert examples.judges() == {"big-1": 2}
