@@ -7,7 +7,6 @@ import typer
 
 from lora_rm.cli.common import print_json, split_arguments
 from lora_rm.cli.options import AsJson, OverwriteFiles
-from lora_rm.errors import ConfigError
 
 
 def command(
@@ -34,13 +33,11 @@ def command(
 ) -> None:
     """Have a large model label responses by your guideline."""
     data, settings = split_arguments(arguments)
-    if len(data) != 1:
-        raise ConfigError(f"label takes one file, folder or quoted glob, and got {len(data)}.")
 
     from lora_rm.labelling.label import label
 
     summary = label(
-        data[0],
+        data,
         judge=judge,
         judge_model=judge_model,
         guideline=guideline,

@@ -7,13 +7,18 @@ from typing import Any
 
 from lora_rm.labelling.questions import Question
 
+FAILED = "failed"
+"""The problem of a call that brought no reply, as on a row that is too long."""
 _REASON_CHARACTERS = 2000
 _WORD = re.compile(r"[^\W_]+")
-_SENTENCE_END = re.compile(r"\n|[.!?]\W*\s")
+_SENTENCE_END = re.compile(r"\n|[.!]\W*?\s|\u3002|, (?=so )")
 _QUOTE = re.compile(r"""["'`\u00ab\u00bb\u2018-\u201f]|^\s*>""")
-# As in "B is better than A" and "I cannot say yes or no".
-_NO_VERDICT_FOLLOWS = frozenset(
-    ("than", "over", "to", "of", "in", "unlike", "beats", "versus", "vs", "or", "nor", "and", "not")
+_MARKUP = re.compile(r"</?(answer|verdict)>|<\|\w+\|>|\\(boxed|text\w*)|[*_#]")
+# Only these may lead up to the verdict. Any other word could turn it round, as in "Violations: No".
+_VERDICT = re.compile(
+    r"(?:(?:so|therefore|thus|overall|the|my|final|answer|verdict|conclusion|decision|judge?ment|result|choice"
+    r"|winner|better|one|response|is|it|s|i|prefer|choose|which|good|by|does|meets?|guideline) )*"
+    r"(?:a (?=tie))?(\w+)(?: is better)?"
 )
 
 
@@ -39,7 +44,8 @@ def read_answer(choice: dict[str, Any], question: Question) -> Answer:
     # A reasoning model may give its reasons apart, and reply with the one word.
     reason = reply if len(reply.split()) > 1 else f"{thoughts}\n{reply}"
     reason = (message.get("refusal") or reason).strip()[-_REASON_CHARACTERS:]
-    if ending == "length" or reply.lstrip().startswith("<think>"):
+    reason = reason.encode(errors="replace").decode()  # No file can hold half of a character.
+    if ending in ("length", "abort", "error") or reply.lstrip().startswith("<think>"):
         return Answer(None, reason, "cut off")
     if ending == "content_filter" or message.get("refusal"):
         return Answer(None, reason, "refused")
@@ -51,34 +57,44 @@ def read_answer(choice: dict[str, Any], question: Question) -> Answer:
 
 
 def _last_word(reply: str, question: Question) -> str | None:
-    found = list(_WORD.finditer(reply))
-    if not found or found[-1][0].lower() not in question.words or "?" in reply[found[-1].end() :]:
+    """The verdict, if the last sentence says nothing else and is no quotation of the judged text."""
+    plain = re.sub(r":\s+", ": ", _MARKUP.sub(" ", reply))  # A line break after a colon ends no sentence.
+    last = next(filter(_WORD.search, reversed(_SENTENCE_END.split(plain))), "")
+    found = _VERDICT.fullmatch(_words(last).lower())
+    if not found or found[1] not in question.words or last.rstrip().endswith("?"):
         return None
-    words, after = [each[0] for each in found], reply[found[-1].end() :]
-    lead_in = _SENTENCE_END.split(reply[: found[-1].start()])[-1]
-    before = [word for word in _WORD.findall(lead_in.lower()) if word not in ("response", "a")]
-    if before and ":" not in lead_in[-4:] and (before[-1] in _NO_VERDICT_FOLLOWS or words[-1] == "a"):
-        return None
-    # How many of the last words must also stand in the judged text for them to be a quotation of it.
-    is_marked = _QUOTE.search(after) or lead_in.lstrip().startswith(">")
-    count = 1 if is_marked else 2 if len(before) > 1 else 3
-    ending = f" {' '.join(words[-count:])} "
-    is_copy = any(ending in f" {' '.join(_WORD.findall(text))} " for text in question.texts().values())
-    return None if is_copy and len(words) >= count else words[-1].lower()
+    # Without quotation marks, it takes three words in common to tell a copy from a coincidence.
+    count = 1 if _QUOTE.search(plain[plain.rindex(last) :].replace("'s ", " ")) else 3
+    ending = _words(reply).split()[-count:]
+    is_copy = any(f" {' '.join(ending)} " in f" {_words(text)} " for text in question.texts().values())
+    return None if is_copy and len(ending) == count else found[1]
+
+
+def _words(text: str) -> str:
+    return " ".join(_WORD.findall(text))
 
 
 def _chance(word: str, tokens: list[dict[str, Any]], words: dict[str, float]) -> float:
-    """The mean over the answers that could have stood in the last word's place, if the tokens tell them."""
+    """The mean over the answers that could have begun where the last word did, if the tokens tell them."""
 
-    def spelled(token: dict[str, Any]) -> str:
-        is_special = re.fullmatch(r"<.+>", token["token"])
-        return "" if is_special else "".join(_WORD.findall(token["token"].lstrip("\u0120"))).lower()
+    def letters(token: dict[str, Any]) -> str:
+        return re.sub(r"^<.+>$|[^a-z]", "", token["token"].lower())
 
-    last = next(filter(spelled, reversed(tokens)), None)
-    if word == "tie" or last is None or spelled(last) != word:
+    # A tokenizer may split an answer, as into "T" and "ie".
+    rest, first = word, None
+    for token in filter(letters, reversed(tokens)):
+        if not rest.endswith(letters(token)):
+            break
+        rest, first = rest.removesuffix(letters(token)), token
+    if word == "tie" or rest or first is None:
         return words[word]
-    rivals = {each["token"]: each for each in [last, *(last.get("top_logprobs") or ())]}.values()
-    odds = [(math.exp(each["logprob"]), words[spelled(each)]) for each in rivals if spelled(each) in words]
+    rivals = {each["token"]: each for each in [first, *(first.get("top_logprobs") or ())]}.values()
+    odds = [
+        (math.exp(rival["logprob"]), value)
+        for rival in filter(letters, rivals)
+        for answer, value in words.items()
+        if answer.startswith(letters(rival)) and rival["logprob"] is not None
+    ]
     total = sum(weight for weight, _ in odds)
     chance = sum(weight * value for weight, value in odds) / total if total else words[word]
     # A sampled word may be the less likely one. The label must still say what the reason says.

@@ -3,28 +3,22 @@
 import json
 import logging
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import astuple
 from multiprocessing.pool import ThreadPool
 
-from lora_rm.display import clear_progress, counted, progress_logger
-from lora_rm.errors import ConfigError, LoraRMError
+from lora_rm.display import clear_progress, progress_logger
+from lora_rm.errors import LoraRMError
 from lora_rm.files import cache_folder
-from lora_rm.labelling.answers import Answer
-from lora_rm.labelling.endpoint import KEY, CallFailed, Endpoint
+from lora_rm.labelling.answers import FAILED, Answer
+from lora_rm.labelling.endpoint import Endpoint
 from lora_rm.labelling.questions import Question
 from lora_rm.records import digest
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_CALLS = 3
-_MOST_SERVER_ERRORS = 16
-
-
-def key_of(question: Question) -> int:
-    """It covers the guideline and our own wording too."""
-    return digest(question.message())
+_MOST_USELESS_ANSWERS = 32
 
 
 class SavedAnswers:
@@ -44,7 +38,7 @@ class SavedAnswers:
         except sqlite3.Error as error:
             raise LoraRMError(f"Cannot keep answers in {self.path}: {error}. Set LORA_RM_CACHE.") from error
 
-    def among(self, keys: Mapping[int, object]) -> dict[int, Answer]:
+    def among(self, keys: Container[int]) -> dict[int, Answer]:
         with self._open() as database:
             rows = database.execute("SELECT key, answer FROM answers")
             return {key: Answer(*json.loads(answer)) for key, answer in rows if key in keys}
@@ -54,66 +48,44 @@ class SavedAnswers:
             database.execute("REPLACE INTO answers VALUES (?, ?)", (key, json.dumps(astuple(answer))))
 
 
-class Asking:
-    def __init__(self, endpoint: Endpoint, saved: SavedAnswers, answers: dict[int, Answer]) -> None:
-        """`answers` has those that are known, and gets the others."""
-        self._endpoint, self._saved, self._answers = endpoint, saved, answers
-        self._has_answered = bool(answers)
-        self._server_errors = 0
-        self._stop: LoraRMError | None = None
+def ask_all(
+    endpoint: Endpoint,
+    questions: list[Question],
+    saved: SavedAnswers,
+    answers: dict[int, Answer],
+    parallel: int,
+) -> None:
+    """`answers` has those that are known, and gets the others."""
+    is_untried = all(each.problem for each in answers.values())
+    paid: list[Answer] = []
+    errors: list[LoraRMError] = []
 
-    def run(self, questions: dict[int, Question], parallel: int) -> None:
-        self._endpoint.connect()
-        report = progress_logger("Judging", len(questions))
-        tried = self._try(questions)
-        rest = [(key, question) for key, question in questions.items() if key not in tried]
-        # Unlike an executor's, this pool's threads do not hold up Ctrl-C until a slow call ends.
-        with ThreadPool(parallel) as pool:
-            for done, _ in enumerate(pool.imap_unordered(self._ask_in_pool, rest), len(tried) + 1):
-                if not self._stop:
-                    report(done)
-        clear_progress()
-        if self._stop:
-            logger.info("The answers so far are kept. The same command asks only for the others.")
-            raise self._stop
-
-    def _try(self, questions: dict[int, Question]) -> list[int]:
-        """One call at a time until the judge answers. The shortest go first, as the least likely to fail."""
-        tried, failure = [], None
-        for key in sorted(questions, key=lambda key: len(questions[key].message()))[:_TRIAL_CALLS]:
-            tried.append(key)
-            failure = self._ask(key, questions[key])
-            if failure is None or failure.status not in (400, 422):
-                break
-        if failure and not self._has_answered:
-            error = LoraRMError if failure.status >= 500 else ConfigError
-            raise error(
-                f"--judge {self._endpoint.url} does not answer for --judge-model {self._endpoint.model!r}: "
-                f"{failure}. Check both, and the key in {KEY}."
-            )
-        return tried
-
-    def _ask(self, key: int, question: Question) -> CallFailed | None:
-        """A call that failed cost nothing, so it is not saved, and the next run makes it again."""
-        try:
-            self._answers[key] = self._endpoint.ask(question)
-        except CallFailed as failure:
-            self._answers[key] = Answer(None, str(failure), "failed")
-            self._server_errors += failure.status >= 500
-            if self._server_errors >= _MOST_SERVER_ERRORS:
-                calls = counted(self._server_errors, "call")
-                raise LoraRMError(
-                    f"--judge {self._endpoint.url} failed {calls} in a row: {failure}"
-                ) from None
-            return failure
-        self._saved.add(key, self._answers[key])
-        self._server_errors = 0
-        return None
-
-    def _ask_in_pool(self, task: tuple[int, Question]) -> None:
+    def ask(question: Question) -> None:
         """After an error no call begins, and those under way are still saved."""
+        if errors:
+            return
         try:
-            if not self._stop:
-                self._ask(*task)
+            answer = answers[question.key] = endpoint.ask(question)
+            if answer.problem != FAILED:  # That cost nothing, so the next run asks again.
+                saved.add(question.key, answer)
+                paid.append(answer)
+            if len(paid) >= _MOST_USELESS_ANSWERS and is_untried and all(each.problem for each in paid):
+                raise LoraRMError(
+                    f"The judge's first {len(paid)} answers have no verdict. One is {paid[0].problem}: "
+                    f"{paid[0].reason[-200:]!r}. Try another --judge-model."
+                )
         except LoraRMError as error:
-            self._stop = self._stop or error
+            errors.append(error)
+
+    report = progress_logger("Judging", len(questions))
+    ask(questions[0])  # Alone, so that a wrong key or model costs one call.
+    # Unlike an executor's, this pool's threads do not hold up Ctrl-C until a slow call ends.
+    with ThreadPool(parallel) as pool:
+        for done, _ in enumerate(pool.imap_unordered(ask, questions[1:]), 2):
+            if not errors:
+                report(done)
+    clear_progress()
+    if errors:
+        if answers:
+            logger.info("The answers so far are kept. The same command asks only for the others.")
+        raise errors[0]

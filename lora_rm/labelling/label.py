@@ -18,8 +18,8 @@ from lora_rm.data.writing import SUFFIXES, as_json, check_fits_workbook, open_ta
 from lora_rm.display import counted, showing_work
 from lora_rm.errors import ConfigError, DataError, LoraRMError
 from lora_rm.files import Name, writing_to
-from lora_rm.labelling.answers import Answer
-from lora_rm.labelling.asking import Asking, SavedAnswers, key_of
+from lora_rm.labelling.answers import FAILED, Answer
+from lora_rm.labelling.asking import SavedAnswers, ask_all
 from lora_rm.labelling.endpoint import Endpoint, checked_url
 from lora_rm.labelling.quality import describe, measure
 from lora_rm.labelling.questions import Guideline, Question
@@ -63,11 +63,16 @@ def label(
     shared = _shared_cells(judge_model, source)
     _check_rows(all_rows, source, output)
     _check_reads_back(all_rows[:SAMPLE_ROWS], shared, output, config.data)
-    questions = {key_of(each): each for row in rows for each in row.questions(rules)}
+    questions = {each.key: each for row in rows for each in row.questions(rules)}
+    if not questions:
+        raise DataError("There is nothing to judge. A row needs one response, or two that differ.")
     saved = SavedAnswers(url, judge_model)
     answers = {key: each for key, each in saved.among(questions).items() if not (ask_again and each.problem)}
-    needed = {key: each for key, each in questions.items() if key not in answers}
-    _announce(rows, rules, list(needed.values()), len(answers))
+    needed = [each for key, each in questions.items() if key not in answers]
+    if rules.criteria:
+        logger.info("Criteria, each asked beside the guideline as a whole: %s.", ", ".join(rules.criteria))
+    earlier = f" {counted(len(answers), 'earlier answer')} will be used." if answers else ""
+    logger.info("Judging %s takes %s.%s", counted(len(rows), "row"), _cost(needed), earlier)
     if len(rows) < len(all_rows):
         whole = [each for row in all_rows for each in row.questions(rules)]
         logger.info("Without --limit, all %s rows take %s.", f"{len(all_rows):,}", _cost(whole))
@@ -75,10 +80,13 @@ def label(
     endpoint = Endpoint(url, judge_model)
     with endpoint.client:
         if needed:
-            Asking(endpoint, saved, answers).run(needed, parallel)
+            endpoint.connect()
+            ask_all(endpoint, needed, saved, answers, parallel)
 
     cells = [row.decide(rules, answers) for row in rows]
-    _report_problems(answers, is_fatal=not any(row.verdicts for row in rows))
+    _report_problems(answers)
+    if not any(row.verdicts for row in rows):
+        raise LoraRMError("The judge labelled no row, so nothing is written. Try another --judge-model.")
     with writing_to(output), open_table(output, like=reads) as table:
         table.add_columns(name for row in rows for name in row.own)
         for row, added in zip(rows, cells, strict=True):
@@ -94,9 +102,10 @@ def label(
         "calls": len(needed),
         "tokens": endpoint.tokens,
         "saved_answers": str(saved.path),
-        **measure(rows, source),
+        **measure(all_rows, source),
     }
-    _report(summary, shared[judged.MODEL])
+    for line in describe(summary, shared[judged.MODEL]):
+        logger.info("%s", line)
     return summary
 
 
@@ -135,15 +144,8 @@ def _check_reads_back(
 def _cost(questions: Sequence[Question]) -> str:
     if not questions:
         return "no call"
-    tokens = sum(len(each.message().encode(errors="replace")) for each in questions) / _BYTES_A_TOKEN
+    tokens = sum(len(each.message().encode()) for each in questions) / _BYTES_A_TOKEN
     return f"{counted(len(questions), 'call')}, with about {int(float(f'{tokens:.2g}')):,} tokens of input"
-
-
-def _announce(rows: Sequence[JudgedRow], rules: Guideline, needed: Sequence[Question], known: int) -> None:
-    if rules.criteria:
-        logger.info("Criteria, each asked beside the guideline as a whole: %s.", ", ".join(rules.criteria))
-    earlier = f" {counted(known, 'earlier answer')} will be used." if known else ""
-    logger.info("Judging %s takes %s.%s", counted(len(rows), "row"), _cost(needed), earlier)
 
 
 def _shared_cells(model: str, source: Source) -> dict[str, str]:
@@ -154,31 +156,12 @@ def _shared_cells(model: str, source: Source) -> dict[str, str]:
     return cells
 
 
-def _report_problems(answers: Mapping[int, Answer], *, is_fatal: bool) -> None:
+def _report_problems(answers: Mapping[int, Answer]) -> None:
     problems = Counter(answer.problem for answer in answers.values() if answer.problem)
     for problem, count in problems.items():
         example = next(answer.reason for answer in answers.values() if answer.problem == problem)
-        fix = "The same command makes them again" if problem == "failed" else "--ask-again repeats them"
+        fix = "The same command makes them again" if problem == FAILED else "--ask-again repeats them"
         logger.warning(
             "%s of %s gave no label (%s), such as %r. %s.",
             *(f"{count:,}", counted(len(answers), "call"), problem, example[-200:], fix),
         )
-    if is_fatal and problems:
-        raise LoraRMError("The judge labelled no row, so nothing is written. Try another --judge-model.")
-    if is_fatal:
-        raise DataError("There is nothing to judge. A row needs one response, or two that differ.")
-
-
-def _report(summary: dict[str, Any], judge: str) -> None:
-    rows = f"{summary['labelled']:,} of {counted(summary['rows'], 'row')}"
-    logger.info("Wrote %s: %s model-labelled by %s.", summary["output"], rows, judge)
-    for problem, count in summary["unlabelled"].items():
-        logger.info("Unlabelled, %s: %s.", problem, f"{count:,}")
-    if summary["tokens"]:
-        logger.info("The endpoint counted %s, with its replies.", counted(summary["tokens"], "token"))
-    if kept := summary["labelled_by_people"]:
-        logger.info(
-            "People's labels on %s are kept, and train in place of the judge's.", counted(kept, "row")
-        )
-    for line in describe(summary):
-        logger.info("%s", line)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
@@ -67,22 +66,20 @@ def _good_is_longer(lone: list[tuple[int, float]]) -> float | None:
     return float(np.mean(shorter) / len(bad))
 
 
-def _middles(rows: Sequence[JudgedRow], source: Source) -> dict[str, float | None]:
-    """By attribute: the middle of people's ratings, above which a response is good. None for thumbs."""
+def _middles(rows: Sequence[JudgedRow], source: Source) -> dict[str, float]:
+    """By attribute that people rated: the middle of their scale, above which a response is good."""
     marks: dict[str, list[Mark]] = defaultdict(list)
     for item in (item for row in rows for item in row.by_people):
         for name, own in item.marks.items():
             marks[name] += own
-    middles: dict[str, float | None] = dict.fromkeys(marks)
-    for name, own in marks.items():
-        if kind_of(own, source) == "rating":
-            middles[name] = (min(mark.value for mark in own) + max(mark.value for mark in own)) / 2
-    return middles
+    rated = {
+        name: [mark.value for mark in own] for name, own in marks.items() if kind_of(own, source) == "rating"
+    }
+    # A scale begins at 1 or below, though nobody may have given that.
+    return {name: fmean(source.scale or (min(1, *own), max(own))) for name, own in rated.items()}
 
 
-def _people_s_leads(
-    row: JudgedRow, name: str, said: Statement, middles: dict[str, float | None]
-) -> Iterator[float]:
+def _people_s_leads(row: JudgedRow, name: str, said: Statement, middles: dict[str, float]) -> Iterator[float]:
     """For each of people's labels on the same responses: above 0 if it favours the first."""
 
     def known(response: list[Message]) -> int:
@@ -93,8 +90,7 @@ def _people_s_leads(
     for item in row.by_people:
         responses = list(map(known, item.responses))
         for mark in item.marks.get(name, ()) if responses == judged else ():
-            middle = middles[name]
-            lead = (mark.value > 0) - 0.5 if middle is None else mark.value - middle
+            lead = mark.value - middles[name] if name in middles else (mark.value > 0) - 0.5
             yield -lead if mark.lower_is_better else lead
         for each in item.comparisons:
             sides = [responses[each.chosen], responses[each.rejected]]
@@ -102,11 +98,19 @@ def _people_s_leads(
                 yield each.probability - 0.5 if sides == judged else 0.5 - each.probability
 
 
-def describe(summary: dict[str, Any]) -> Iterator[str]:
+def describe(summary: Json, judge: str) -> Iterator[str]:
     def shown(share: Json, noun: str) -> str:
         low, high = map(percent, share["interval"])
         return f"{percent(share['value'])} (95% interval {low} to {high}) of {counted(share['count'], noun)}"
 
+    rows = f"{summary['labelled']:,} of {counted(summary['rows'], 'row')}"
+    yield f"Wrote {summary['output']}: {rows} model-labelled by {judge}."
+    for problem, count in summary["unlabelled"].items():
+        yield f"Unlabelled, {problem}: {count:,}."
+    if summary["tokens"]:
+        yield f"The endpoint counted {counted(summary['tokens'], 'token')}, with its replies."
+    if kept := summary["labelled_by_people"]:
+        yield f"People's labels on {counted(kept, 'row')} are kept, and train in place of the judge's."
     for name, share in {"": summary["agreement"], **summary["agreement_by_criterion"]}.items():
         if share:
             yield f"{f'On {name}, it' if name else 'It'} agrees with people on {shown(share, 'label')}."

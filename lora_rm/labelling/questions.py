@@ -10,12 +10,14 @@ from typing import Self
 from lora_rm.data.formats.values import MISSING
 from lora_rm.data.judged import by_prompt
 from lora_rm.data.readers import Candidates
+from lora_rm.data.sources.decoding import find_encoding
 from lora_rm.data.writing import as_json
-from lora_rm.errors import ConfigError
+from lora_rm.errors import ConfigError, DataError
 from lora_rm.records import Conversation, digest, transcript
 
 _HEADING = re.compile(r"(?im)^[# *]*(\w+ )?criteria[: *]*$")
-_CRITERION = re.compile(r"(?: ?[-*+] +|\d+[.)] +)[*`]*(\w[\w -]{0,39}?)[*`]*:")
+_ITEM = re.compile(r"(\s*)(?:[-*+\u2022]|\d+[.)])\s+(.*)")
+_NAME = re.compile(r"[*`]*(\w[\w &/'-]{0,39}?)[*`]*(?: ?[:\uff1a]| [-\u2013\u2014] )")
 # The endpoint's tokenizer would read these as the end of our message, and what follows as a new turn.
 _TURN_MARKER = re.compile(
     r"<(?=[|\uff5c]|\w+\|>|/?s>|[be]os>|(start|end)_of_turn>)|\[(?=/?(INST|SYSTEM_PROMPT)\])"
@@ -44,18 +46,29 @@ class Guideline:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            text = path.read_text("utf-8-sig").strip()
-        except (OSError, UnicodeError) as error:
-            raise ConfigError(f"--guideline should name a file of UTF-8 text: {error}") from None
+            with path.open("rb") as file:
+                encoding = find_encoding(file, str(path), None, can_rewind=True)
+            text = path.read_text(encoding).strip()
+        except OSError as error:
+            raise ConfigError(f"--guideline should name a text file: {error}") from None
+        except (DataError, UnicodeError):
+            raise ConfigError(f"--guideline {path} cannot be read. Save it as plain UTF-8 text.") from None
         if not text:
             raise ConfigError(f"--guideline {path} is empty. Write in it what makes a response good.")
-        heading, criteria = _HEADING.search(text), []
-        for line in text[heading.end() :].splitlines() if heading else ():
-            if named := _CRITERION.match(line):
-                criteria.append(named[1].strip())
-            elif line.startswith("#"):
-                break
-        return cls(text, list(dict.fromkeys(criteria)))
+        return cls(text, list(dict.fromkeys(_criteria(text))))
+
+
+def _criteria(text: str) -> Iterator[str]:
+    """The list ends at a heading, with or without a `#`. An item within an item is no criterion."""
+    heading, indent = _HEADING.search(text), None
+    for line in text[heading.end() :].splitlines() if heading else ():
+        item = _ITEM.match(line)
+        if item:
+            indent = item[1] if indent is None else indent
+            if item[1] == indent and (named := _NAME.match(item[2])):
+                yield named[1].strip()
+        elif line.startswith("#") or (indent is not None and re.fullmatch(r"\S.*(:|\*\*)\s*", line)):
+            return
 
 
 @dataclass(frozen=True)
@@ -72,8 +85,10 @@ class Question:
         """The answers, each with what it gives the first response."""
         return {"yes": 1, "no": 0} if len(self.shown) == 1 else {"a": 1, "b": 0, "tie": 0.5}
 
-    def swapped(self) -> "Question":
-        return Question(self.guideline, self.criterion, self.shown[::-1])
+    @property
+    def key(self) -> int:
+        """It covers the guideline and our own wording too."""
+        return digest(self.message())
 
     def texts(self) -> dict[str, str]:
         """The user's, by their tags."""

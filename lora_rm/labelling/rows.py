@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import NamedTuple
+from itertools import groupby, permutations, product
 
 from lora_rm.config.data import DataSettings, Source
 from lora_rm.data import judged
@@ -16,19 +15,11 @@ from lora_rm.data.sources.rows import Row
 from lora_rm.data.sources.stream import read_rows
 from lora_rm.errors import DataError
 from lora_rm.labelling.answers import Answer
-from lora_rm.labelling.asking import key_of
 from lora_rm.labelling.questions import Guideline, Question, subjects
 from lora_rm.records import Conversation
 from lora_rm.text.values import Malformed
 
 _CELL_CHARACTERS = 16_000  # A workbook holds that many, even of those that count twice.
-
-
-class Verdict(NamedTuple):
-    criterion: str
-    statement: judged.Statement
-    is_flipped: bool
-    """The two orders gave different verdicts."""
 
 
 @dataclass
@@ -40,16 +31,16 @@ class JudgedRow:
     subjects: list[tuple[int, ...]] = field(default_factory=list)
     problem: str = "fewer than two different responses"
     """Why it has no label, if it ends up with none."""
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[tuple[str, judged.Statement, bool]] = field(default_factory=list)
+    """Each with its criterion, and whether the two orders disagreed."""
 
-    def _asked(self, guideline: Guideline, criterion: str, places: tuple[int, ...]) -> list[Question]:
-        question = Question(guideline, criterion, [self.conversations[place] for place in places])
-        return [question, question.swapped()] if len(places) == 2 else [question]
+    def _orders(self, guideline: Guideline, criterion: str, places: tuple[int, ...]) -> Iterator[Question]:
+        for order in permutations(places):
+            yield Question(guideline, criterion, [self.conversations[place] for place in order])
 
     def questions(self, guideline: Guideline) -> Iterator[Question]:
-        for criterion in ("", *guideline.criteria):
-            for places in self.subjects:
-                yield from self._asked(guideline, criterion, places)
+        for criterion, places in product(("", *guideline.criteria), self.subjects):
+            yield from self._orders(guideline, criterion, places)
 
     def decide(self, guideline: Guideline, answers: Mapping[int, Answer]) -> Fields:
         """Fill in `verdicts`, and return the cells to add."""
@@ -57,30 +48,29 @@ class JudgedRow:
         for criterion in ("", *guideline.criteria):
             statements, reasons = [], []
             for places in self.subjects:
-                given = [answers[key_of(each)] for each in self._asked(guideline, criterion, places)]
+                given = [answers[each.key] for each in self._orders(guideline, criterion, places)]
                 chances = [answer.chance for answer in given if answer.chance is not None]
                 if failed := [answer for answer in given if answer.problem]:
                     self.problem = failed[0].problem
                     reasons.append(f"No label ({failed[0].problem}): {failed[0].reason}")
                     continue
-                verdict = _verdict(criterion, places, chances)
-                self.verdicts.append(verdict)
-                statements.append(verdict.statement)
+                statement, is_flipped = _combined(places, chances)
+                self.verdicts.append((criterion, statement, is_flipped))
+                statements.append(statement)
                 reasons.append(_reason(places, given[0]))
-                if verdict.is_flipped:
+                if is_flipped:
                     reasons.append(_reason(places[::-1], given[1]))
             cells |= judged.as_cells(statements, criterion)
             cells[judged.column(judged.REASON, criterion)] = "\n\n".join(reasons)[:_CELL_CHARACTERS] or None
         return cells
 
 
-def _verdict(criterion: str, places: tuple[int, ...], chances: list[float]) -> Verdict:
+def _combined(places: tuple[int, ...], chances: list[float]) -> tuple[judged.Statement, bool]:
     if len(places) == 1:
-        return Verdict(criterion, judged.Statement(places[0], None, chances[0]), False)
+        return judged.Statement(places[0], None, chances[0]), False
     one, other = chances[0], 1 - chances[1]
     is_flipped = (one > 0.5, one < 0.5) != (other > 0.5, other < 0.5)
-    chance = 0.5 if is_flipped else (one + other) / 2
-    return Verdict(criterion, judged.Statement(places[0], places[1], chance), is_flipped)
+    return judged.Statement(places[0], places[1], 0.5 if is_flipped else (one + other) / 2), is_flipped
 
 
 def _reason(places: tuple[int, ...], answer: Answer) -> str:

@@ -178,6 +178,7 @@ def test_texts_and_reasons_are_no_formulas(label, judge, output):
     [
         ("label", True, False, {}),
         ("rating", 5, 2, {}),
+        ("rating", 9, 5, {"data.scale": [1, 10]}),
         ("errors", 0, 3, {"data.columns.score": "errors", "data.lower_is_better": ["errors"]}),
     ],
 )
@@ -193,6 +194,11 @@ def test_agreement_with_people_on_single_responses(label, column, good, bad, set
     examples = read("out.jsonl")[0]
     assert list(examples.is_model_labelled) == [True] * 8 + [False] * 4
     assert examples.value[-1] == examples.value[0] < examples.value[1]
+
+
+def test_the_lowest_rating_given_need_not_be_bad(label):
+    rows = [row | {"response": "fine", "rating": 4 + row["id"] % 2} for row in SINGLES]
+    assert label(rows)["agreement"]["value"] == 1
 
 
 def test_people_s_pairs_are_kept_against_the_judge(label):
@@ -260,6 +266,58 @@ def test_a_spent_quota_stops_it_and_loses_nothing(label, judge):
     assert (len(judge.calls), label()["calls"]) == (5, 8)
 
 
+MANY = [{"prompt": f"Question {n}?", "response": "fine"} for n in range(60)]
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_an_account_that_closes_midway_stops_it(label, judge, status):
+    judge.reply = lambda call: by_merit(call) if len(judge.calls) <= 4 else error(status, "No credit.")
+    with pytest.raises(lora_rm.LoraRMError, match="No credit"):
+        label(MANY, parallel=1)
+    assert (len(judge.calls), Path("out.jsonl").exists()) == (4 + 16 + 1, False)
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_rows_that_always_fail_do_not_hold_up_the_others(label, judge, monkeypatch, status):
+    monkeypatch.setattr("lora_rm.labelling.endpoint.RETRIES", 0)
+    failing = [row["prompt"] for row in MANY[:20]]
+    judge.reply = lambda call: error(status) if call.prompt in failing else by_merit(call)
+    assert [label(MANY)["unlabelled"] for _ in range(2)] == [{"failed": 20}] * 2
+
+
+def test_a_judge_that_never_gives_a_verdict_is_not_paid_for_every_row(label, judge):
+    judge.reply = lambda call: completion("Let me think", finish_reason="length")
+    with pytest.raises(lora_rm.LoraRMError, match="--judge-model"):
+        label(MANY, parallel=1)
+    assert len(judge.calls) == 32
+
+
+def test_a_rate_limit_stops_nothing_while_other_calls_get_through(label, judge, monkeypatch):
+    monkeypatch.setattr("lora_rm.labelling.endpoint.RETRIES", 0)
+    waiting, passed = threading.Event(), threading.Event()
+
+    def limited(call):
+        if call.prompt == "Question 1?" and not waiting.is_set():
+            waiting.set()
+            passed.wait(60)
+            return error(429)
+        if call.prompt == "Question 2?":
+            waiting.wait(60)
+        if call.prompt == "Question 3?":
+            passed.set()
+        return by_merit(call)
+
+    judge.reply = limited
+    assert (label(limit=4, parallel=2)["labelled"], len(judge.calls)) == (4, 5)
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.xlsx", "out.parquet"])
+def test_half_a_character_in_a_reason_is_written(label, judge, output):
+    judge.reply = lambda call: "Odd \ud83d.\nYes"
+    label(limit=1, output=output)
+    assert written(output)[0]["judge_reason"] == "Odd ?.\nYes"
+
+
 def test_bad_answers_leave_their_rows_unlabelled_and_counted(label, judge):
     faults = {
         "Question 0?": completion("Yes", finish_reason="length"),
@@ -315,7 +373,7 @@ def test_only_our_key_is_sent_and_only_there(label, judge, monkeypatch):
 def test_the_key_is_never_shown_or_stored(cli, command, judge, monkeypatch, status):
     monkeypatch.setenv("LORA_RM_JUDGE_KEY", SECRET)
     monkeypatch.setenv("LORA_RM_DEBUG", "1")
-    judge.reply = lambda call: f"By {SECRET}: Yes" if status == 200 else error(status, f"Not {SECRET}.")
+    judge.reply = lambda call: f"By {SECRET}.\nYes" if status == 200 else error(status, f"Not {SECRET}.")
     result = cli(*command, "--json")
     assert (result.code == 0) == (status == 200)
     assert SECRET not in result.out + result.err
