@@ -1,7 +1,7 @@
 """Count one training step of a full-size model on the simulated card, and estimate its time by a roofline.
 
 It needs no GPU and no download. The counts are exact for the operators that Python launches; the seconds are
-estimates. docs/simulated-card.md gives the method.
+estimates. docs/contributing/simulated-card.md gives the method.
 
     python scripts/count_step.py 0.6b
     python scripts/count_step.py llama8b train.products=int8

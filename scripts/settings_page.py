@@ -37,7 +37,7 @@ lora-rm train run.yaml lora.rank=8 lora.targets=q_proj,v_proj 'data.columns={pro
   `data.columns.prompt=Question` adds one entry. `null` clears an optional key.
 - A key's type decides how its value is read: `3e-5` is a number, while the revision `0123456` and the column
   `no` stay text. A file may be UTF-8 or UTF-16, up to 1 MB. A key given twice in it is an error.
-- In place of the file, give a run folder or the name of a [recipe](fitting.md), such as `8gb`.
+- In place of the file, give a run folder or the name of a [recipe](fitting.md#recipes), such as `8gb`.
 - Relative paths start at the working folder. A run's `config.yaml` holds every setting with absolute paths,
   so `lora-rm train runs/a/config.yaml --output runs/b` repeats the run. Rows and functions from Python are
   not stored in it. A new run from an earlier release's file takes today's default for each setting
@@ -50,7 +50,7 @@ ENVIRONMENT = """\
 | Variable | Meaning |
 |---|---|
 | `LORA_RM_DEVICE`, `LORA_RM_DTYPE` | Used for `model.device` and `model.dtype` when those are `auto`. |
-| `LORA_RM_CACHE` | The folder of the [token cache](inspect.md#the-token-cache). By default, `~/.cache/lora_rm`. |
+| `LORA_RM_CACHE` | The folder of the [token cache](data.md#the-token-cache). By default, `~/.cache/lora_rm`. |
 | `LORA_RM_DEBUG` | `1` shows tracebacks and other libraries' warnings. |
 
 Commands exit with 0 on success, 2 for a mistake in the input, 3 if `evaluate --check` fails, and 1 otherwise.

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.relative_to(ROOT).as_posix())
 
 
 @pytest.fixture
@@ -68,11 +68,15 @@ def test_the_python_in_the_readme(folder):
 
 def test_the_python_in_the_docs(folder):
     assert (run_python("docs/training.md")["run"].adapter / "lora_rm.json").exists()
-    assert run_python("docs/python.md")["run"].summary["steps"] == 2
     trained = run_python("docs/freezing.md")["model"].trained_parameters()
     assert {name.split(".")[2] for name in trained if "lora_" in name} == {"0", "2"}
-    trained = run_python("docs/architecture.md")["model"].trained_parameters()
-    assert all(value.any() for value in trained.values())
+
+
+def test_the_functions_and_the_loop_on_the_python_page(folder):
+    names = run_python("docs/python.md")
+    assert names["run"].summary["steps"] == 2
+    assert names["scored"][0]["reward"] == pytest.approx(names["scorer"].score("What is 2 + 2?", ["4"])[0])
+    assert all(value.any() for value in names["model"].trained_parameters().values())
     assert len(lora_rm.load("runs/own").score("Hi", ["Hello."])) == 1
 
 
@@ -134,6 +138,8 @@ def test_links_and_named_files_exist(page):
     assert not re.search(r"@[A-Z]+@", text), "a placeholder is left"
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert "(docs/README.md)" in PAGES[0].read_text("utf-8")
+    links = [f"({page.relative_to(index.parent).as_posix()})" for page in PAGES[1:] if page != index]
+    assert [link for link in links if link not in index.read_text("utf-8")] == []

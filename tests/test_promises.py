@@ -25,14 +25,14 @@ MANUAL = {
 }
 # For a page's tables of JSON keys: the headings of their columns, and the commands that write them all.
 JSON_TABLES = {
-    "docs/inspect.md": (
-        ["JSON key"],
-        [f"inspect pairs.jsonl --model base {more} --json" for more in ("", "--eval-data pairs.jsonl")],
-    ),
     "docs/training.md": (["In `summary.json`"], ["train run/config.yaml --output new --json"]),
-    "docs/evaluating.md": (
-        ["JSON key", "Key of an entry", "Key of a difference"],
-        ["evaluate run --probes 1 --json", "evaluate run merged --data pairs.jsonl --probes 0 --json"],
+    "docs/json.md": (
+        ["Key of `inspect`", "Key of `evaluate`", "Key of an entry", "Key of a difference"],
+        [
+            *(f"inspect pairs.jsonl --model base {more} --json" for more in ("", "--eval-data pairs.jsonl")),
+            "evaluate run --probes 1 --json",
+            "evaluate run merged --data pairs.jsonl --probes 0 --json",
+        ],
     ),
     "docs/scoring.md": (
         ["Field"],
@@ -149,13 +149,12 @@ def test_the_routes(tmp_path):
         for row in table("docs/serving.md", "Route"):
             method, path = re.match(r"`(\w+) (\S+)`", row["Route"]).groups()
             reply = client.request(method, path, json=bodies.get(path)).raise_for_status()
-            if fields := names(row["Reply"]) - {"reward_func"}:
+            if fields := names(row["Reply"]):
                 assert fields <= keys(reply.json()), path
             if method == "POST":
                 schema = api["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
                 request = api["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
-                # A schema lists only the first name of a field.
-                assert names(row["Request"]) - {"activation"} <= set(request["properties"]), path
+                assert names(row["Request"]) <= set(request["properties"]), path
 
 
 def test_importing_the_package_and_asking_for_help_load_nothing_heavy():

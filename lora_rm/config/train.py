@@ -59,7 +59,7 @@ class TrainSettings(Section):
     """The comparisons and labelled responses in a step, over all processes. It need not fit in memory.
     By default 32, and [fewer in a short run](training.md#the-learning-rate-and-the-batch-size)."""
     group_size: int | None = Field(None, ge=1)
-    """The most comparisons of one prompt that are [kept together in a step](inspect.md#steps)."""
+    """The most comparisons of one prompt that [share a step](contributing/architecture.md#steps)."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the hold-out split, the order of the data, the adapters and dropout."""
 

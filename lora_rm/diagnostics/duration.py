@@ -1,4 +1,4 @@
-"""The time of a whole run, stage by stage. docs/fitting.md compares it with real runs."""
+"""The time of a whole run, stage by stage. docs/fitting.md says what it rests on."""
 
 from lora_rm.batching.schedule import batch_size_for
 from lora_rm.config.schema import Config

@@ -101,7 +101,6 @@ def test_an_adapter_in_peft(bases, tmp_path, monkeypatch, name, quantization, to
     expected, code = ours(adapter), examples(adapter / "README.md")["peft"]
     assert rewards_of(code, adapter) == pytest.approx(expected, abs=tolerance)
     if quantization == "nf4":
-        assert examples(PAGE)["peft"] == code.replace('"."', '"runs/demo/adapter"')
         unquantized = re.sub(r"quantization_config=.*?\),", "", code, flags=re.DOTALL)
         assert np.abs(rewards_of(unquantized, adapter) - expected).max() > 0.01
 

@@ -1,4 +1,4 @@
-"""A CUDA card for a machine that has none. docs/simulated-card.md says what it proves."""
+"""A CUDA card for a machine that has none. docs/contributing/simulated-card.md says what it proves."""
 
 from tests.simulated_card.install import forget_the_card, simulate
 
