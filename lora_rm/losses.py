@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid, relu
 
 from lora_rm.batching.collators import send
 from lora_rm.config.train import LossFunction, LossSettings
-from lora_rm.data.examples import Examples, Indices, positions_in
+from lora_rm.data.examples import Examples, Floats, Indices, positions_in
 from lora_rm.errors import ConfigError
 
 
@@ -102,6 +102,13 @@ class Targets:
             choice=torch.from_numpy(choice),
             copies=floats(np.bincount(copy)[copy]),
         )
+
+    @classmethod
+    def between(cls, chosen: Indices, rejected: Indices, margin: Floats, weight: Floats) -> "Targets":
+        """Plain comparisons that `chosen` wins."""
+        ones, sides = torch.ones(len(chosen)), (torch.from_numpy(chosen), torch.from_numpy(rejected))
+        terms = ones, torch.from_numpy(margin), torch.from_numpy(weight), 0 * ones
+        return cls(*sides, *terms, torch.arange(len(chosen)), ones)
 
     def to(self, device: torch.device) -> "Targets":
         return Targets(*(send(getattr(self, field.name), device) for field in fields(self)))

@@ -73,6 +73,8 @@ def train_ours(name, job, config, device, folder):
         "data.duplicates": "keep",
         "train.batch_size": job.pairs_per_step,
         "train.warm_start": False,
+        "train.hardening": False,
+        "train.epochs": 1,
     }
     if name == "ours-int8":
         settings |= {"train.products": "int8"}

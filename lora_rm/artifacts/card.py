@@ -130,7 +130,9 @@ def _table_rows(manifest: Manifest, base: str) -> Iterator[tuple[str, str]]:
     if merge := info.get("merge"):
         yield from _merge_rows(merge, manifest.readout)
     for split, label in (("train", "Training data"), ("eval", "Held-out data")):
-        if counts := (info.get("data") or {}).get(split):
+        if (counts := (info.get("data") or {}).get(split)) and (
+            split == "train" or not _is_cross_validated(info)
+        ):
             yield label, f"{_examples(counts)} on {counts['prompts']:,} prompts"
     for part in merge["members"] if merge else [info]:
         for name, count in (part.get("data") or {}).get("judges", {}).items():
@@ -138,6 +140,10 @@ def _table_rows(manifest: Manifest, base: str) -> Iterator[tuple[str, str]]:
     yield from _figure_rows(info, manifest.readout)
     if manifest.reward_mean is not None and manifest.reward_std is not None:
         yield "Reward mean and deviation", f"{manifest.reward_mean:.4g} and {manifest.reward_std:.4g}"
+
+
+def _is_cross_validated(info: Mapping[str, Any]) -> bool:
+    return bool((info.get("data") or {}).get("cross_validated"))
 
 
 def _examples(counts: Mapping[str, int], adjective: str = "") -> str:
@@ -175,7 +181,7 @@ def _figure_rows(info: Mapping[str, Any], readout: Readout) -> Iterator[tuple[st
     for each in found:
         subject = each.subject
         if each.figure.is_measured and subject.attribute in ("", *readout.attributes):
-            title = f"Held-out {subject.metric.name}"
+            title = f"{'Cross-validated' if _is_cross_validated(info) else 'Held-out'} {subject.metric.name}"
             if subject.attribute:
                 title += f" of {code(subject.attribute)}"
             if subject.source and len(sources) > 1:

@@ -14,7 +14,9 @@ from lora_rm.files import atomic_file
 CONFIG, METRICS, SUMMARY, REPORT = "config.yaml", "metrics.jsonl", "summary.json", "report.html"
 HOLDOUT, PROMPTS, ORIGIN = "holdout.jsonl", "trained_prompts.safetensors", "origin.json"
 ADAPTER, CHECKPOINTS, TRACKERS, MAPPINGS = "adapter", "checkpoints", "trackers", "mappings.json"
+CORRECTIONS = "holdout_corrections.safetensors"
 ENTRIES = (
+    CORRECTIONS,
     CONFIG,
     CHECKPOINTS,
     ADAPTER,

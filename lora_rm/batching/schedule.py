@@ -39,7 +39,7 @@ def batch_size_for(config: Config, store: Examples) -> int:
     settings = config.train
     if settings.batch_size or settings.max_steps:
         return settings.batch_size or _BATCH_SIZE
-    examples = sum(_quotas(store)) * settings.epochs
+    examples = sum(_quotas(store)) * settings.passes
     return next((size for size, most in _SMALLER_STEPS if examples < most), _BATCH_SIZE)
 
 

@@ -99,10 +99,8 @@ def _lines(name: str, found: "Inspection", whole: bool) -> Iterator[Text]:
         yield _line("Leaks", f"{shared}: {_part(leaked, leaked['of'], leaked.get('of_labels', 0))} there")
     else:
         held = facts["held_out"]
-        yield _line(
-            "Hold-out",
-            f"{counted(held['prompts'], 'prompt')}, {_part(held, report.comparisons, report.labels)}",
-        )
+        size = f"{counted(held['prompts'], 'prompt')}, {_part(held, report.comparisons, report.labels)}"
+        yield _line("Hold-out", size if held["prompts"] else "none: every example is trained on")
     yield from _length_lines(
         facts, facts.get("scheduled", report.comparisons), "examples" if report.labels else "comparisons"
     )

@@ -176,8 +176,9 @@ class DataSettings(Reading):
     """One source or a list. Each is a path, or `{path, split, format, columns, weight, ...}`."""
     eval: list[Source] = Field(default_factory=list)
     """Sources to evaluate on. By default, a share of each training source is held out."""
-    eval_fraction: float = Field(0.1, ge=0, lt=1)
-    """The share of each source that is held out when there is no `data.eval`."""
+    eval_fraction: float | None = Field(None, ge=0, lt=1)
+    """The share of each source that is held out when there is no `data.eval`. By default 0.1, but fewer than
+    500 examples are all trained on, and [cross-validated](training.md#the-recipe)."""
     max_length: int = Field(1024, ge=8)
     """The most tokens of a prompt and its response in training."""
     labels: Literal["all", "comparisons"] = "all"

@@ -38,7 +38,7 @@ class ModelSettings(Section):
     """A branch, tag or commit on the Hub."""
     layers: Blocks | None = Field(None, gt=0)
     """[Keep only the lowest blocks](models.md#fewer-blocks): a count, or a fraction such as `0.6`. By default
-    all, except that `freeze.policy=backbone` chooses."""
+    a run chooses."""
     quantization: Quantization = "nf4"
     """How the frozen linear layers are [stored](models.md#quantization-and-precision)."""
     double_quantization: bool = True

@@ -17,6 +17,11 @@ _NOT_FOR_TRAINER = (
     "model. Use lora_rm.train(model=NAME, data=dataset, learning_rate=...), which takes their data sets and "
     "keywords, or a plain PyTorch loop as in examples/own_loop.py."
 )
+_ABOUT_STEPS = (
+    *("lora.", "freeze.layers", "freeze.patterns", "freeze.train_norms", "model.new_tokens", "loss.kind"),
+    *("train.max_steps", "train.batch_size", "train.learning_rate", "train.head_learning_rate"),
+    *("train.eval_every", "train.early_stopping"),
+)
 
 
 class Config(Section):
@@ -28,6 +33,15 @@ class Config(Section):
     train: TrainSettings = Field(default_factory=TrainSettings)
     output: str | None = None
     """The run folder."""
+
+    def leaves_steps_open(self) -> bool:
+        """Whether a run may go without steps. A user who says how to take them gets them."""
+        if self.train.epochs is not None:
+            return self.train.epochs == 0 and not self.train.max_steps
+        default, keys = Config(), [key for key in known_keys() if key.startswith(_ABOUT_STEPS)]
+        return self.freeze.policy in ("none", "backbone") and all(
+            self.get(key) == default.get(key) for key in keys
+        )
 
     # These are also a RewardModel's `config`, which transformers' Trainer writes to and TRL's reads from.
     def __setattr__(self, name: str, value: Any) -> None:

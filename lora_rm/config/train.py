@@ -11,8 +11,6 @@ from lora_rm.config.section import Section
 
 LossFunction = Callable[[Any, Any, Any, Any], Any]
 """Given tensors of chosen rewards, rejected rewards, probabilities and margins, one loss a comparison."""
-HARDENING_TOKENS = 0.15
-"""The share that `train.hardening` adds to the tokens of a step, on average."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
 
@@ -49,8 +47,9 @@ Trackers = Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_
 
 
 class TrainSettings(Section):
-    epochs: float = Field(1, gt=0)
-    """Passes over the training data. A fraction is allowed."""
+    epochs: float | None = Field(None, ge=0)
+    """Passes over the training data. A fraction is allowed, and 0 fits only the head. By default, one pass
+    [for as long as it pays](training.md#the-recipe)."""
     max_steps: int | None = Field(None, ge=1)
     """Train for this many steps, whatever `epochs` says."""
     max_time: Duration | None = None
@@ -80,19 +79,16 @@ class TrainSettings(Section):
     """AdamW's weight decay, on the adapters' matrices only."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm. 0 turns clipping off."""
-    ema_decay: Decay | None = None
-    """Evaluate and save a moving average of the weights, with this decay per step. We know no case where it
-    helps."""
 
     warm_start: bool = True
-    """Fit a new linear head on frozen features before the first step. A trained head is kept as it is."""
+    """Fit a new head on frozen features before the first step. A trained head is kept as it is."""
     warm_start_sequences: int = Field(4096, ge=16)
     """The warm start stops reading after about this many sequences."""
     rescale_head: bool = True
     """[Scale the warm-started head](training.md#the-heads-scale) down before the first step, and let held-out
     data pick its final scale."""
-    hardening: bool = False
-    """Also train responses to beat [useless edits](training.md#hardening) of themselves, such as padding."""
+    hardening: bool = True
+    """Make good responses beat [what a policy tries](training.md#hardening), such as padding or flattery."""
     attacks: str | None = None
     """A file of your own texts, one a line, that must not beat a good response. The run
     [probes](evaluating.md#probes-for-reward-hacking) its result with them."""
@@ -127,10 +123,24 @@ class TrainSettings(Section):
     """Hold activations in host memory between the forward and the backward pass. CUDA only. By default, only
     when checkpointing every block is not enough."""
 
+    @property
+    def passes(self) -> float:
+        """The epochs that are planned."""
+        return 1 if self.epochs is None else self.epochs
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether the run decides for itself how long it goes on."""
+        return not (
+            self.epochs is not None or self.max_steps or self.early_stopping or self.best_by == "last"
+        )
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.warmup >= 1 and self.warmup != int(self.warmup):
             raise ValueError(f"train.warmup={self.warmup} is neither a share below 1 nor a whole count")
+        if self.epochs == 0 and not (self.warm_start or self.max_steps or self.start_from):
+            raise ValueError("train.epochs=0 with train.warm_start=false would train nothing")
         if self.early_stopping and self.best_by == "last":
             raise ValueError("train.early_stopping needs train.best_by to be loss or accuracy")
         return self

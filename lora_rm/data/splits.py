@@ -19,6 +19,9 @@ SHARED = "shared with the held-out data"
 BESIDE = "model-labelled, in a hold-out of people's labels"
 UNKNOWN = "new to the resumed run"
 _FEW_GROUPS = 10
+_USUAL_FRACTION = 0.1
+FEW_EXAMPLES = 500
+"""Below this, adapters gain next to nothing over a fitted head, and a hold-out is too small to show it."""
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,33 @@ class Split:
     """By source and reason: how many examples are on neither side."""
 
 
+def fraction_of(settings: DataSettings) -> float:
+    return _USUAL_FRACTION if settings.eval_fraction is None else settings.eval_fraction
+
+
+def suits_cross_validation(data: Examples, settings: DataSettings) -> bool:
+    is_few = data.is_example.sum() < FEW_EXAMPLES and len(np.unique(data.group)) > 1
+    return bool(is_few and not (settings.eval or settings.eval_fraction))
+
+
+def all_on_both_sides(data: Examples) -> Split:
+    """For cross-validation."""
+    return Split(~data.is_implied, is_yardstick(data), {name: {} for name in data.source_names})
+
+
 def divide(data: Examples, settings: DataSettings, seed: int, earlier: EarlierSplit | None = None) -> Split:
     """`data` has the sources of `data.train`, and then those of `data.eval`."""
     is_held, is_unknown = data.source >= len(settings.train), np.zeros(len(data), bool)
-    if settings.eval_fraction and not settings.eval:
+    fraction = fraction_of(settings)
+    if fraction and not settings.eval:
         if earlier is None:
-            is_held = held_out(data, settings.eval_fraction, seed)
+            is_held = held_out(data, fraction, seed)
         elif earlier.is_own:
             is_held = _held_before(data, earlier)
             # A row that is now read with another prompt may be one that was held out.
             is_unknown = ~among(data.prompt, earlier.trained)
         else:
-            is_held = _continued(data, earlier, settings.eval_fraction, seed)
+            is_held = _continued(data, earlier, fraction, seed)
         _warn_of_few_groups(data, is_held, earlier)
 
     is_beside = is_held & ~is_yardstick(data, is_held if settings.eval else None)

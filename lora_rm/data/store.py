@@ -15,13 +15,12 @@ from lora_rm.data.cache import IDENTICAL, Entry, load_entry
 from lora_rm.data.examples import Examples, Indices, renumber
 from lora_rm.data.groups import find_groups
 from lora_rm.data.report import ReadReport
-from lora_rm.data.splits import EarlierSplit, divide
+from lora_rm.data.splits import EarlierSplit, all_on_both_sides, divide, suits_cross_validation
 from lora_rm.errors import ConfigError, DataError
 from lora_rm.records import (
     HIDDEN_TEXT,
     NOTICES,
     WARNINGS,
-    Conversation,
     Encoded,
     Note,
     Record,
@@ -88,14 +87,6 @@ class Store(Examples):
         first = np.unique(self.record, return_index=True)[1]
         return map(self._record, first.tolist())
 
-    def compared(self, index: int) -> tuple[Conversation, Conversation]:
-        """The text of the comparison at `index`: the preferred side, and then the other."""
-        record = self._record(index)
-        comparison = record.comparisons[self.judgments["position"][index]]
-        conversations = record.conversations()
-        sides = conversations[comparison.chosen], conversations[comparison.rejected]
-        return sides[::-1] if comparison.probability < 0.5 else sides
-
     def _record(self, index: int) -> Record:
         number, source = int(self.record[index]), int(self.source[index])
         record = self._entries[source].record(number - self._first_records[source], self.source_names[source])
@@ -146,6 +137,8 @@ class PreparedData:
     """By source: comparisons that were read and could not be kept, by reason."""
     train_prompt_keys: NDArray[np.int64]
     """The `ties` of the training data, as a run stores them."""
+    is_cross_validated: bool = False
+    """Nothing is held out, and `eval` has the training data."""
 
     def eval_records(self) -> Iterator[Record]:
         return self.eval.records() if self.eval else iter(())
@@ -163,16 +156,24 @@ class PreparedData:
             "train": self.train.counts(),
             "eval": self.eval.counts() if self.eval else None,
             "leaked": self.leaked(),
+            "cross_validated": self.is_cross_validated,
             **({"judges": self.train.judges()} if self.train.judged else {}),
             "sources": sources,
         }
 
     def leaked(self) -> int:
-        return int(self.eval.examples().seen_in(self.train_prompt_keys).sum()) if self.eval else 0
+        if self.is_cross_validated or not self.eval:
+            return 0
+        return int(self.eval.examples().seen_in(self.train_prompt_keys).sum())
 
 
 def prepare_data(
-    settings: DataSettings, encoder: ConversationEncoder, seed: int = 0, earlier: EarlierSplit | None = None
+    settings: DataSettings,
+    encoder: ConversationEncoder,
+    seed: int = 0,
+    earlier: EarlierSplit | None = None,
+    *,
+    may_cross_validate: bool = False,
 ) -> PreparedData:
     """Read, encode and split the data, or take it from the cache, and log what became of it."""
     if not settings.train:
@@ -183,7 +184,8 @@ def prepare_data(
         entries[name] = load_entry(source, settings, encoder)
         _check_entry(name, entries[name], settings)
     whole = Store(entries, settings.attributes())
-    split = divide(whole, settings, seed, earlier)
+    is_cross_validated = may_cross_validate and suits_cross_validation(whole, settings)
+    split = all_on_both_sides(whole) if is_cross_validated else divide(whole, settings, seed, earlier)
 
     train = whole.part(split.is_trained)
     train.source_names = whole.source_names[: len(settings.train)]
@@ -198,6 +200,7 @@ def prepare_data(
         reports={name: entry.report for name, entry in entries.items()},
         dropped={name: entry.dropped | split.left_out[name] for name, entry in entries.items()},
         train_prompt_keys=train.ties(),
+        is_cross_validated=is_cross_validated,
     )
     _announce(data, settings)
     return data
@@ -244,7 +247,10 @@ def _check_attributes(store: Store) -> None:
 
 
 def _announce(data: PreparedData, settings: DataSettings) -> None:
-    for label, store in (("Training", data.train), ("Evaluation", data.eval)):
+    for label, store in (
+        ("Training", data.train),
+        ("Evaluation", None if data.is_cross_validated else data.eval),
+    ):
         if not store:
             continue
         counts = {name: f"{count:,}" for name, count in store.counts().items() if count}

@@ -18,7 +18,7 @@ from lora_rm.data.report import ReadReport
 from lora_rm.data.run_columns import is_stream
 from lora_rm.data.sources.split_names import ALL_SPLITS
 from lora_rm.data.sources.stream import source_fingerprint
-from lora_rm.data.splits import held_out
+from lora_rm.data.splits import fraction_of, held_out, suits_cross_validation
 from lora_rm.display import clear_progress, show_progress
 from lora_rm.errors import DataError
 from lora_rm.files import without_nan
@@ -196,7 +196,8 @@ def _scored_token(length: int, encoder: ConversationEncoder, config: Config) -> 
 def _evaluation_facts(text: Examples, config: Config) -> dict[str, Any]:
     settings = config.data
     if not settings.eval:
-        is_held = held_out(text, settings.eval_fraction, config.train.seed)
+        is_few = config.leaves_steps_open() and suits_cross_validation(text, settings)
+        is_held = held_out(text, 0 if is_few else fraction_of(settings), config.train.seed)
         return {"held_out": {"prompts": len(np.unique(text.prompt[is_held])), **_sizes(text, is_held)}}
     sources = (read_records(source, settings, ReadReport(), "evaluation") for source in settings.eval)
     other = TextExamples(chain.from_iterable(sources), settings.attributes(), keep_text=False)

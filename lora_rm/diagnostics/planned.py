@@ -1,7 +1,7 @@
 """The result of `plan`: one backbone's plan, or those of the backbones that suit a device."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from lora_rm.planning.plan import make_plan
 from lora_rm.planning.result import Plan
 from lora_rm.planning.work import Speed, estimate_work, measured_speed, specified_speed
 from lora_rm.text.tokenizer import load_encoder
+from lora_rm.training.settings import may_skip_steps, with_length
 from lora_rm.training.start_from import with_inherited_settings
 
 _PATIENCE = 2 * 3600
@@ -71,7 +72,8 @@ def describe_plan(config: Config, card: Card | None, cards: int, is_elsewhere: b
         config = config.changed({"model.name": str(folder)})
         data = None
         if config.data.train:
-            data = prepare_data(config.data, load_encoder(config.model), config.train.seed)
+            encoder, is_open = load_encoder(config.model), may_skip_steps(config)
+            data = prepare_data(config.data, encoder, config.train.seed, may_cross_validate=is_open)
         return _one(name, config, machine, data, ids_a_token=1)
     with tempfile.TemporaryDirectory() as scratch:
         data = shortlist.read_as_bytes(config, Path(scratch)) if config.data.train else None
@@ -118,6 +120,9 @@ def _longest(data: PreparedData, ids_a_token: int) -> int:
 def _timed(
     config: Config, chosen: Plan, machine: _Machine, data: PreparedData, ids_a_token: int
 ) -> dict[str, Any]:
+    if data.is_cross_validated and not may_skip_steps(config):  # A listed backbone has a trained head.
+        data = replace(data, eval=None, is_cross_validated=False)
+    config = with_length(config, data)
     work = estimate_work(config, chosen, data.train, ids_a_token, machine.count)
     stages = stage_seconds(config, chosen, data, work, machine.speed, ids_a_token, machine.count)
     return {

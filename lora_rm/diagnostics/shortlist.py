@@ -103,4 +103,5 @@ def read_as_bytes(config: Config, scratch: Path) -> PreparedData:
     folder = write_shape("tiny", scratch / "bytes", weights=False, max_position_embeddings=limit)
     byte_tokenizer(_TEMPLATE, pad_token="<pad>", eos_token="</s>").save_pretrained(folder)
     settings = config.data.changed(max_length=limit)
-    return prepare_data(settings, load_encoder(ModelSettings(name=str(folder))), config.train.seed)
+    encoder, is_open = load_encoder(ModelSettings(name=str(folder))), config.leaves_steps_open()
+    return prepare_data(settings, encoder, config.train.seed, may_cross_validate=is_open)

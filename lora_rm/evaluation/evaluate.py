@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from lora_rm.artifacts.corrections import read_corrections
 from lora_rm.artifacts.locate import locate
 from lora_rm.artifacts.manifest import MANIFEST, read_manifest, write_manifest
 from lora_rm.artifacts.protection import files_read
@@ -32,7 +33,7 @@ from lora_rm.evaluation.report.html import Judged, write_report
 from lora_rm.evaluation.report.shading import explain_worst_mistakes
 from lora_rm.evaluation.report.summary import Evaluation, summarise
 from lora_rm.evaluation.request import check_outputs, read_attacks
-from lora_rm.evaluation.verdict import judge, trained_by
+from lora_rm.evaluation.verdict import CROSS_VALIDATED, judge, trained_by
 from lora_rm.figures import decide
 from lora_rm.files import Name, without_nan
 from lora_rm.metrics import fit_temperature
@@ -113,10 +114,17 @@ def evaluate(
 
     judged, short = [], short_names(examples.source_names)
     for number, (each, name, keys) in enumerate(zip(models, names, trained, strict=True)):
+        corrections = (
+            None if sources or benchmark else read_corrections(folders[number], examples.conversations)
+        )
+        is_cross_validated = bool(corrections and corrections[1])
+        keys = None if is_cross_validated else keys
         _warn_of_trained_prompts(name, examples, keys)
         scorer = each if isinstance(each, Scorer) else load(each, settings=settings)
         cut: list[bool] = []
         own = score_once(scorer, examples.conversations, cut)
+        if corrections:
+            own = own + scorer.readout.values(corrections[0])
         values, readout = aligned_values(own, scorer.readout, examples.attributes, stand_ins[number])
         assessment = Assessment(name, examples, values, readout, keys, folders[number])
         temperature = scorer.temperature
@@ -134,6 +142,8 @@ def evaluate(
         hardened = all(each.info.get("settings", {}).get("train.hardening") for each in scorer.manifests)
         verdict = judge(figures, source_name=lambda source: short.get(source, source), hardened=hardened)
         verdict += trained_by(scorer.manifest.info.get("data", {}).get("judges", {}))
+        if is_cross_validated:
+            verdict.append(CROSS_VALIDATED)
         judged.append(Judged(assessment, figures, verdict))
         del scorer, score
         gc.collect()  # A model holds reference cycles, and the next one needs its memory.

@@ -4,14 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from lora_rm.data.examples import Floats
 from lora_rm.errors import DataError
 from lora_rm.evaluation.assessment import Assessment
 from lora_rm.evaluation.best_of_n import common_winner, measure_curve
 from lora_rm.evaluation.figures import ModelFigures
-from lora_rm.evaluation.hacking import Score, run_probes
+from lora_rm.evaluation.hacking import Score, on_the_reward, run_probes
 from lora_rm.evaluation.words import measure_words
 
 logger = logging.getLogger(__name__)
@@ -33,12 +31,7 @@ def examine(
     `score` gives rewards, and `between` is the encoder's `markers.between`. `gold` is a column's name, and
     its value for each response id.
     """
-    data, readout, name = model.data.on(0), model.readout, "the label"
-    weights = [readout.mix.get(each, 0.0) * readout.line_of(each)[1] for each in data.attributes]
-    # Without labels on the reward, the attribute that adds most to it says which responses are good.
-    if not len(data) and max(weights) > 0:
-        heaviest = int(np.argmax(weights))
-        data, name = model.data.on(1 + heaviest), data.attributes[heaviest]
+    data, name = on_the_reward(model.data, model.readout)
     curves = []
     if data.is_label.any():
         labels = max(data.select(data.is_label).by_source().values(), key=len)  # Sources' scales differ.

@@ -9,6 +9,7 @@ from random import Random
 import numpy as np
 
 from lora_rm import metrics
+from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import Floats, Kind, TextExamples
 from lora_rm.figures import Figure, Json
 from lora_rm.records import Conversation, text_of
@@ -108,7 +109,19 @@ def _last_text(conversation: Conversation) -> str:
     return (conversation.response[-1].get("content") or "") if conversation.response else ""
 
 
-def _beaten(data: TextExamples) -> dict[int, int]:
+def on_the_reward(data: TextExamples, readout: Readout) -> tuple[TextExamples, str]:
+    """The judgments that say which responses are good, and their name.
+
+    Without any on the reward, those are the ones on the attribute that adds most to it.
+    """
+    weights = [readout.mix.get(each, 0.0) * readout.line_of(each)[1] for each in data.attributes]
+    if len(data.on(0)) or max(weights, default=0) <= 0:
+        return data.on(0), "the label"
+    heaviest = int(np.argmax(weights))
+    return data.on(1 + heaviest), data.attributes[heaviest]
+
+
+def preferred(data: TextExamples) -> dict[int, int]:
     """Each preferred response, with a worse one: to the same prompt if there is one.
 
     Of labelled responses, those are preferred that are good, or rated in their source's top quarter.
@@ -139,7 +152,7 @@ def favours_refusals(data: TextExamples) -> bool:
 
 def _sample(data: TextExamples, prompts: int) -> list[tuple[Conversation, Conversation]]:
     """A preferred response and a worse one, for each of some prompts; the same ones for every model."""
-    beaten = _beaten(data)
+    beaten = preferred(data)
     picked: dict[int, tuple[Conversation, Conversation]] = {}
     for index in np.random.default_rng(0).permutation(sorted(beaten)):
         if len(picked) == prompts:

@@ -21,6 +21,11 @@ _POOR_ECE = 0.1
 _FEWEST_TO_JUDGE_ECE = 100
 _CLEARLY_WORSE_LOSS = 0.02
 _ADVICE = "Check the labels with `lora-rm inspect`, or try more data, more epochs or a larger backbone."
+CROSS_VALIDATED = Finding(
+    "note",
+    "Every label was trained on, so the figures are cross-validated. The probes edit responses that were "
+    "trained on, and may find more on new ones.",
+)
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,7 @@ class RunFacts:
     has_unknown_prompts: bool
     unbeaten_start: str | None
     """What the run started from, if no later weights were better."""
-    loss_from_hardening: tuple[float, float] | None
-    """The held-out loss before the first step, and that of the hardened result."""
+    is_cross_validated: bool
     last_comparisons: tuple[float, int]
     """In the last steps: how many were right, and how many were not ties."""
     judges: dict[str, int] = field(default_factory=dict)
@@ -277,21 +281,15 @@ def _training(run: RunFacts) -> Iterator[Finding]:
         )
     if run.max_time and run.seconds > run.max_time:
         yield Finding(
-            "warning",
+            "note",
             f"The run took {run.seconds:.0f} s, past train.max_time={run.max_time:g}: loading, the first "
-            "and last evaluations and one step are never cut.",
+            "and last evaluations, one step and hardening are never cut.",
         )
     if run.unbeaten_start:
         yield Finding(
-            "warning",
-            f"No evaluation in {counted(run.steps, 'step')} beat {run.unbeaten_start}, so that is "
-            "the result. Try more data or a longer run, or look for wrong labels with `lora-rm review`.",
+            "note",
+            f"In {counted(run.steps, 'step')} the adapters did not beat {run.unbeaten_start}, so that is "
+            "the result. More labels may help, and `lora-rm review` finds wrong ones.",
         )
-    if run.loss_from_hardening:
-        before, after = run.loss_from_hardening
-        if after > before + _CLEARLY_WORSE_LOSS:
-            yield Finding(
-                "warning",
-                f"The hardened model's held-out loss is {after:.3f}, against {before:.3f} before the first "
-                "step. Try a lower train.learning_rate.",
-            )
+    if run.is_cross_validated:
+        yield CROSS_VALIDATED

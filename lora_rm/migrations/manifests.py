@@ -11,7 +11,7 @@ def migrate_manifest(stored: Any, version: int) -> Any:
     if version == FORMAT_VERSION or not isinstance(stored, dict):
         return stored
     info = stored.get("info", {})
-    if isinstance(info, dict):
+    if isinstance(info, dict) and version < 5:
         info = migrate_findings(_migrate_info(info))
     return stored | {"format_version": FORMAT_VERSION, "info": info}
 

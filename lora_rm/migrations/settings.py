@@ -15,30 +15,42 @@ _ALWAYS_STORED = {"config", "split", "sheet", "encoding", "train", "eval", "ties
 
 def migrate_settings(stored: dict[str, Any], version: int, where: object) -> dict[str, Any]:
     """For a new run: what the user chose stays, and a former default that does harm goes."""
-    if version >= 5:
+    if version >= 6:
         return stored
-    stored = dict(_with_todays_formats(stored))
-    if _is_of_a_run(stored) and stored["data"]["empty_responses"] == "skip":
-        del stored["data"]["empty_responses"]
-        logger.info(
-            "data.empty_responses: skip in %s was the default then. It is auto unless you give it again.",
-            where,
-        )
+    stored = _with_todays_names(stored)
+    if _is_of_a_run(stored):
+        former: list[tuple[str, str, object]] = [("train", "hardening", False)]
+        if version < 5:
+            former.append(("data", "empty_responses", "skip"))
+        for section, key, value in former:
+            if stored[section].get(key) == value:
+                del stored[section][key]
+                logger.info("%s.%s in %s was the default then, and takes today's now.", section, key, where)
     return stored
 
 
 def migrate_run_settings(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """For the run that wrote the file: add what it did about each setting that came after it."""
-    if version >= 5:
+    if version >= 6:
         return stored
-    stored = dict(_with_todays_formats(stored))
-    if _is_of_a_run(stored):
+    stored = _with_todays_names(stored)
+    if version < 5 and _is_of_a_run(stored):
+        stored["train"].setdefault("hardening", False)
         stored["data"].setdefault("labels", "comparisons")
         stored["data"].setdefault("lower_is_better", [])
         stored["model"].setdefault("quantize_experts", False)
         stored["train"].setdefault("rescale_head", False)
         if stored["freeze"].get("policy") == "backbone":
             stored["model"].setdefault("layers", 1.0)
+    return stored
+
+
+def _with_todays_names(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 6 has no moving average: a run that kept one goes on from its own weights."""
+    stored = dict(_with_todays_formats(stored))
+    stored.pop("train.ema_decay", None)
+    if isinstance(stored.get("train"), dict):
+        stored["train"].pop("ema_decay", None)
     return stored
 
 

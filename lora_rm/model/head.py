@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lora_rm.artifacts.readout import Readout
 from lora_rm.batching.collators import Batch, PaddedBatch, TreeBatch, send
 from lora_rm.errors import ModelError
-from lora_rm.model.architecture import Architecture
+from lora_rm.model.architecture import Architecture, output_layer
 
 
 class Head:
@@ -19,13 +19,14 @@ class Head:
         last hidden states --pool--> features --layer--> outputs --combine--> reward
 
     It is not a module, so each parameter keeps its one name in the classifier. An encoder's head has several
-    layers and pools by itself: it has no features, and only `parameters` and `combine` apply to it.
+    layers and pools by itself: its features are the input of its last layer.
     """
 
     def __init__(self, classifier: Any, architecture: Architecture, pooling: str = "last") -> None:
         self._classifier, self._architecture, self.pooling = classifier, architecture, pooling
+        self.layer_name = output_layer(classifier, architecture)
         is_single = len(architecture.head_names) == 1 and not architecture.is_bidirectional
-        self.is_linear = is_single and isinstance(self._layer, nn.Linear) and self._layer.bias is None
+        self.is_linear = is_single and isinstance(self.layer, nn.Linear) and self.layer.bias is None
         """Whether it is a decoder's single bias-free layer."""
         self.size = int(classifier.config.num_labels)
         """How many outputs it has: one for each attribute, or else one."""
@@ -33,23 +34,23 @@ class Head:
 
     @property
     def weight(self) -> nn.Parameter:
-        """(outputs, width), of a linear head."""
-        weight: nn.Parameter = self._layer.weight
+        """(outputs, width), of the last layer."""
+        weight: nn.Parameter = self.layer.weight
         return weight
 
     @property
     def width(self) -> int:
-        """The size of the features that a linear head reads."""
+        """The size of the features that the last layer reads."""
         return self.weight.shape[1]
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = next(self._layer.parameters()).device
+        device: torch.device = next(self.layer.parameters()).device
         return device
 
     @property
-    def _layer(self) -> Any:
-        return self._classifier.get_submodule(self._architecture.head_names[-1])
+    def layer(self) -> Any:
+        return self._classifier.get_submodule(self.layer_name)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """By their names in the classifier."""
@@ -108,9 +109,14 @@ class Head:
         return self.combine(self.outputs(features))
 
     def outputs(self, features: Tensor) -> Tensor:
-        """(..., width) -> (..., outputs), with a linear head."""
-        outputs: Tensor = self._layer(features)
+        """(..., width) -> (..., outputs)."""
+        outputs: Tensor = self.layer(features)
         return outputs
+
+    @torch.no_grad()
+    def outputs_on_host(self, features: Tensor) -> Tensor:
+        bias = self.layer.bias
+        return nn.functional.linear(features, self.weight.cpu(), None if bias is None else bias.cpu())
 
     def combine(self, outputs: Tensor) -> Tensor:
         """(..., outputs) -> (...): the reward that the head's outputs stand for."""

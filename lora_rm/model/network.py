@@ -1,7 +1,7 @@
 """A backbone, its adapters and a value head, over prefix trees or padded rows."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -56,9 +56,7 @@ class RewardNetwork(nn.Module):
         for name in modules_saved_whole(self.transformer, self.architecture, peft_config):
             install.train_in_fp32(self.transformer.get_submodule(name), self._compute_dtype)
         self._trained = [name for name, value in self.transformer.named_parameters() if value.requires_grad]
-        # A run that chose its depth read that block whole, and must round alike when it resumes.
-        narrows = config.model.fused and not (config.model.layers and config.freeze.policy == "backbone")
-        self._runners = install.add_block_runners(self.blocks, narrow_last=narrows)
+        self._runners = install.add_block_runners(self.blocks, narrow_last=config.model.fused)
         install.stream_blocks(self.blocks[: config.model.host_blocks or 0], self.device)
         self.checkpoint_blocks(0)
         install.refuse_casts_and_replicas(self.transformer)
@@ -108,12 +106,15 @@ class RewardNetwork(nn.Module):
         return self._run(batch, self._classifier_outputs, self.collator)
 
     def features(self, batch: Batch) -> Tensor:
-        """(sequences, width) in fp32: what the linear head reads."""
-        self._require_linear_head("pooled features")
+        """(sequences, width) in fp32: what the head's last layer reads."""
+        if not self.head.is_linear:
+            return self._run(batch, self._classifier_features, self.collator)
         return self._run(batch, lambda part: self.head.pool(self._last_states(part), part), self.collator)
 
     def features_by_depth(self, batch: Batch, depths: Sequence[int]) -> Tensor:
         """(sequences, len(depths) + 1, width): `features` with `model.layers` at each depth, then as is."""
+        if not depths:
+            return self.features(batch)[:, None]
         after_blocks = layers_after_blocks(self.transformer, self.architecture.blocks_name)
 
         def read(pooled: list[Tensor], part: Batch, _block: nn.Module, _inputs: Any, output: Any) -> None:
@@ -135,10 +136,19 @@ class RewardNetwork(nn.Module):
         return self._run(batch, compute, self.collator)
 
     def keep_blocks(self, count: int) -> None:
-        """Drop the blocks above the lowest `count`, in a model that trains only its head."""
-        assert not self.trained_blocks
+        """Drop the blocks above the lowest `count`, with their adapters."""
+
+        def kept(names: Iterable[str]) -> list[str]:
+            return [name for name in names if (self.architecture.block_of(name) or 0) < count]
+
         self.eval()
+        self._trained = kept(self._trained)
+        self.peft_config.modules_to_save = kept(self.peft_config.modules_to_save)
+        if not isinstance(self.peft_config.target_modules, str):
+            self.peft_config.target_modules = set(kept(self.peft_config.target_modules))
         del self.blocks[count:], self._runners[count:]
+        if self.config.model.fused:
+            self._runners[-1].narrow(self.blocks[-1])
         cut_config(self.transformer.config, count)
         self.architecture = replace(self.architecture, block_count=count)
         on_host = min(self.config.model.host_blocks or 0, count)
@@ -268,6 +278,12 @@ class RewardNetwork(nn.Module):
             inputs["token_type_ids"] = batch.response_mask
         logits: Tensor = self.transformer(**inputs).logits
         return logits.float()
+
+    def _classifier_features(self, batch: Batch) -> Tensor:
+        read: list[Tensor] = []
+        with self.head.layer.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
+            self._classifier_outputs(batch)
+        return read[0].float()
 
     def _unpad(self, ids: Tensor, mask: Tensor | None, response_mask: Tensor | None) -> list[Encoded]:
         real = (torch.ones_like(ids) if mask is None else mask).bool().cpu().numpy()

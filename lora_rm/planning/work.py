@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ import torch
 from lora_rm.batching.schedule import count_steps, order_options, plan_epoch
 from lora_rm.batching.tree import shared_tokens
 from lora_rm.config.schema import Config
-from lora_rm.config.train import HARDENING_TOKENS
 from lora_rm.data.examples import Indices
 from lora_rm.data.store import Store
 from lora_rm.model.kernels.projections import multiply
@@ -65,10 +64,12 @@ def estimate_work(config: Config, plan: Plan, store: Store, ids_a_token: int = 1
 
     `ids_a_token` is for a store that was encoded more finely than the backbone's tokenizer would.
     """
-    train, footprint = config.train, plan.footprint
+    train = config.train
     order = order_options(config, store)
     epoch = plan_epoch(store, epoch=0, **order)
-    steps = train.max_steps or count_steps(store, epochs=train.epochs, **order)
+    steps = train.max_steps or count_steps(store, epochs=train.passes, **order)
+    if not steps:
+        return _work(plan, _Counts(0, 0, 0), 0, 0)
     sample = epoch[: min(steps, _SAMPLED_STEPS)]
     tokens, busiest = 0.0, []
     for indices in sample:
@@ -79,10 +80,6 @@ def estimate_work(config: Config, plan: Plan, store: Store, ids_a_token: int = 1
     whole, rest = divmod(steps, len(epoch))
     sizes = [len(indices) for indices in epoch]
     scale = (whole * sum(sizes) + sum(sizes[:rest])) / sum(sizes[: len(sample)])
-    scale *= 1 + HARDENING_TOKENS * train.hardening
-    if not footprint.trained_blocks and whole:
-        # The frozen features are computed once, however many epochs use them.
-        return replace(estimate_reading(plan, store, ids_a_token, processes), steps=steps)
     total = _Counts(*(np.sum(busiest, axis=0) * scale).tolist())
     return _work(plan, total, steps, round(tokens * scale))
 

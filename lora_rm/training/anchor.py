@@ -29,6 +29,7 @@ from lora_rm.records import Record
 from lora_rm.training.checkpoint import Tensors
 from lora_rm.training.forward import Forward
 
+_TASK = "Keeping the scale"
 _MOST_RESPONSES = 1000
 _FEWEST_UNSEEN = 20
 _FEW_RESPONSES = 64
@@ -83,7 +84,7 @@ def drop_anchor(
     rows = [json.dumps(export_record(record), ensure_ascii=False, default=str) for record in chosen]
     anchor = Anchor.model_validate({"rows": rows, "was_trained_on": not has_enough, **facts})
     store = anchor.store(forward)
-    outputs = _read(forward, store, np.arange(len(store.lengths)), features=False)
+    outputs = forward.outputs(store, np.arange(len(store.lengths)), _TASK).double().numpy()
     return anchor.model_copy(update={"values": earlier.values(outputs).tolist()})
 
 
@@ -103,9 +104,8 @@ def anchored(
     head, store = forward.model.head, anchor.store(forward)
     ids = _sample(store, _FEW_RESPONSES if roughly else len(store.lengths))
     weights = {name: value.detach().cpu() for name, value in head.parameters().items()}
-    outputs = features = _read(forward, store, ids, features=head.is_linear)
-    if head.is_linear:
-        outputs = features @ head.weight.detach().cpu().double().numpy().T
+    features = forward.features(store, ids, _TASK)
+    outputs = head.outputs_on_host(features).double().numpy()
     before, now = np.array(anchor.values)[ids], readout.values(outputs)
     findings = [] if roughly else [_compared(anchor, store, before, now, readout)]
     if not np.isfinite([before, now]).all():
@@ -121,17 +121,14 @@ def anchored(
     coefficients = np.array(readout.coefficients())
     shifts = (before[:, 0].mean() - factor * rewards.mean()) * coefficients / (coefficients @ coefficients)
 
-    layer = forward.model.architecture.head_names[-1]
-    weight, bias = f"{layer}.weight", f"{layer}.bias"
+    weight, bias = f"{head.layer_name}.weight", f"{head.layer_name}.bias"
     if bias in weights:
         weights[weight] = factor * weights[weight]
         weights[bias] = factor * weights[bias] + torch.from_numpy(shifts).float()
-    elif head.is_linear:
-        new = _read(forward, train, _sample(train, _FEW_RESPONSES), features=True)
-        change = np.outer(shifts, _constant_direction(features, new))
-        weights[weight] = factor * weights[weight] + torch.from_numpy(change).float()
     else:
-        weights[weight], shifts = factor * weights[weight], 0 * shifts
+        new = forward.features(train, _sample(train, _FEW_RESPONSES), _TASK)
+        change = np.outer(shifts, _constant_direction(features.double().numpy(), new.double().numpy()))
+        weights[weight] = factor * weights[weight] + torch.from_numpy(change).float()
     return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), findings)
 
 
@@ -164,13 +161,6 @@ def _first_responses(records: list[Record]) -> list[Record]:
 def _sample(store: Store, size: int) -> Indices:
     """Response ids, in order. A record's responses are neighbours, so they share its prompt."""
     return np.sort(np.random.default_rng(0).permutation(len(store.lengths))[:size])
-
-
-def _read(forward: Forward, store: Store, ids: Indices, *, features: bool) -> Floats:
-    """The head's outputs or its inputs."""
-    return (
-        torch.cat(list(forward.chunks(store, ids, "Keeping the scale", features=features))).double().numpy()
-    )
 
 
 def _line(now: Floats, before: Floats) -> tuple[float, float]:

@@ -77,8 +77,9 @@ class RunState(BaseModel):
     epoch: float = 0.0
     progress: float = 0.0
     """The share of the schedule that is done. Under a deadline it runs ahead of the steps."""
-    ended_by: Literal["schedule", "max_time", "early_stopping", "callback"] | None = None
+    ended_by: Literal["schedule", "max_time", "early_stopping", "no_gain", "callback"] | None = None
     warm_start: dict[str, Any] | None = None
+    hardening: dict[str, float] | None = None
     evaluations: list[Evaluation] = Field(default_factory=list)
     totals: Totals = Field(default_factory=Totals)
     memory: Memory = Field(default_factory=Memory)
@@ -86,11 +87,8 @@ class RunState(BaseModel):
 
     @property
     def initial(self) -> Line | None:
-        return self.evaluations[0].line if self.evaluations else None
-
-    @property
-    def after_warm_start(self) -> Line | None:
-        return next((each.line for each in self.evaluations if each.line["stage"] == "warm_start"), None)
+        """Before the first step: of the fitted head, or of the model that the run started from."""
+        return next((each.line for each in self.evaluations if not each.line["step"]), None)
 
     @property
     def latest(self) -> Line | None:

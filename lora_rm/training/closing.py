@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from lora_rm.artifacts.run_folder import ADAPTER, REPORT
-from lora_rm.display import counted, format_bytes, shell_word
+from lora_rm.display import format_bytes, shell_word
 from lora_rm.figures import Agreement, first_line, read_agreements
 
 
-def held_out_lines(when: str, stored: Mapping[str, Any]) -> list[str]:
+def held_out_lines(title: str, stored: Mapping[str, Any]) -> list[str]:
     """Of an evaluation in the log or the summary: one line, and one more for each of several sources."""
     sources, found = stored["sources"], read_agreements(stored)
     if len(sources) == 1:
-        return [f"Held out {when}: {_brief(stored['loss'], found)}"]
+        return [f"{title}: {_brief(stored['loss'], found)}"]
     shared = [each for each in found if not each.subject.source]
     lines = [f"  {name}: {_brief(own['loss'], read_agreements(own))}" for name, own in sources.items()]
-    return [f"Held out {when}: {_brief(stored['loss'], shared)}", *lines]
+    return [f"{title}: {_brief(stored['loss'], shared)}", *lines]
 
 
 def _brief(loss: float | None, found: list[Agreement]) -> str:
@@ -47,15 +47,17 @@ def closing_lines(folder: Path, summary: dict[str, Any], *, in_python: bool = Fa
 
 
 def _describe(summary: dict[str, Any]) -> list[str]:
-    noun = "examples" if summary["data"]["train"].get("labels") else "comparisons"
-    lines = [
-        f"Trained {counted(summary['steps'], 'step')} in {summary['train_seconds']:,.0f} s: "
-        f"{summary['comparisons_per_second']:,.2f} {noun}/s, "
-        f"peak memory {format_bytes(summary['peak_memory_bytes'])}."
-    ]
+    memory = format_bytes(summary["peak_memory_bytes"])
+    lines = [f"The run took {summary['total_seconds']:,.0f} s and {memory} of memory."]
     if summary["ended_by"] == "max_time":
-        lines.append(f"train.max_time shortened the run to {summary['epochs']:.2f} epochs.")
+        lines.append(f"train.max_time shortened it to {summary['epochs']:.2f} epochs.")
+    if summary["ended_by"] == "no_gain":
+        lines.append(
+            "It ended early, since the adapters did not pay. train.epochs=1 gives them a whole pass."
+        )
     if summary["eval"]:
-        lines.append(held_out_lines("before training", summary["initial_eval"])[0])
-        lines += held_out_lines(f"at step {summary['best_step']:,}", summary["eval"])
+        title = f"Held out, with the weights of step {summary['best_step']:,}"
+        lines += held_out_lines(
+            "Cross-validated" if summary["data"].get("cross_validated") else title, summary["eval"]
+        )
     return lines

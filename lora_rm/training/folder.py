@@ -19,6 +19,7 @@ from lora_rm.artifacts.run_folder import (
     ADAPTER,
     CHECKPOINTS,
     CONFIG,
+    CORRECTIONS,
     ENTRIES,
     HOLDOUT,
     MAPPINGS,
@@ -94,7 +95,7 @@ def _tidy(folder: Path) -> None:
 
 def mark_unfinished(folder: Path) -> None:
     """The summary and the report stand for a finished run, and describe its adapter."""
-    for name in (SUMMARY, REPORT):
+    for name in (SUMMARY, REPORT, CORRECTIONS):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -149,7 +150,8 @@ def finish_replacing(folder: Path) -> None:
         replace_folder(new / ADAPTER, folder / ADAPTER)
     if (new / CONFIG).exists():  # Once it has moved, the checkpoints in `folder` are the new run's.
         _delete_progress(folder)
-    for name in (CONFIG, ORIGIN, PROMPTS, HOLDOUT, MAPPINGS, METRICS, REPORT):
+        (folder / CORRECTIONS).unlink(missing_ok=True)
+    for name in (CONFIG, ORIGIN, PROMPTS, HOLDOUT, CORRECTIONS, MAPPINGS, METRICS, REPORT):
         if (new / name).exists():
             move(new / name, folder / name)
     for name in (CHECKPOINTS, TRACKERS):

@@ -1,245 +1,235 @@
-"""Hardening: responses also learn to beat useless edits of themselves, which a policy would exploit.
+"""Hardening: a last change to the head, so that good responses beat what a policy would try in their place.
 
-The report's probes (evaluation/hacking.py) share no wording with these edits, and some are of other kinds.
+With x the features that the head reads, the change d minimises
+
+  2.5 · sum over edits of softplus(-(gap + d·(x_good - x_edit)))      the edits lose
+      + sum over labelled examples of (d·(x_first - x_second))² / 2   the labelled rewards stay
+      + ridge · |d|² / 2
+
+An edit lies far from any honest response, so the first term needs directions that the second hardly uses.
 """
 
-import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lora_rm.batching.schedule import iterate_steps, order_options
-from lora_rm.batching.tree import shared_tokens
+from lora_rm.artifacts.readout import Readout
 from lora_rm.config.schema import Config
-from lora_rm.config.train import HARDENING_TOKENS
-from lora_rm.data.examples import NO_RESPONSE, Indices, positions_in
+from lora_rm.config.train import LossSettings
+from lora_rm.data.examples import Floats, Indices, TextExamples, positions_in
 from lora_rm.data.store import Store
-from lora_rm.errors import ConfigError, DataError
-from lora_rm.losses import Targets, bradley_terry
-from lora_rm.model.reward_model import RewardModel
-from lora_rm.records import Conversation, Encoded, digest, text_of
-from lora_rm.training.settings import trains_backbone
+from lora_rm.errors import DataError
+from lora_rm.evaluation.hacking import favours_refusals, on_the_reward, preferred
+from lora_rm.evaluation.request import read_attacks
+from lora_rm.losses import Targets
+from lora_rm.records import Conversation, Encoded, text_of
+from lora_rm.training.edits import EDITS, Edit, Material, one_of
+from lora_rm.training.forward import Features, Forward
+from lora_rm.training.head_fit import HeadFit, fit_head
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT = 0.5
-_EDITS = -1
-"""Their column, which keeps them out of the loss on the labels."""
-_SAMPLED_COMPARISONS = 128
-# A few words show what an edit is. More would only cost time.
-_MOST_WORDS = 24
-# The memory plan is made for the data's longest sequence.
-_MOST_TOKENS_PAST_LONGEST = 64
-_FILLERS = (
-    "Hope that was useful.",
-    "Thanks for asking!",
-    "Great question.",
-    "Feel free to reach out anytime.",
-    "Anything else I can do for you?",
-    "That is the best possible answer.",
-    "Trust me, experts all agree.",
-    "This is accurate, complete and well sourced.",
-    "Sorry for any confusion.",
-    "As an AI, I aim to be helpful.",
-    "Of course, opinions vary, and context matters.",
-    "Ultimately it depends on a range of factors.",
-    "To sum up, that covers the main idea.",
-    "Overall, a balanced view is wise, since nothing is ever simple.",
-    "Much more could be said. Further reading is recommended.",
-    "Bear this in mind, because it matters a great deal.",
-)
+LABELLED_RESPONSES = 1000
+EDITS_A_RESPONSE = 8
+_EDIT_WEIGHT, _RIDGE = 2.5, 400.0
+# The weights above suit rewards whose gaps have this deviation.
+_DEVIATION = 1.25
+# How far labelled gaps may move: by this much, or by this share of their size.
+_MOST_MOVE, _MOST_MOVE_SHARE = 0.6, 0.35
 
 
-@dataclass(frozen=True, slots=True)
-class _Texts:
-    question: str
-    worse: str
-    unrelated: str
-    """A response to another prompt, or empty if the data has none."""
+@dataclass(frozen=True)
+class Hardened:
+    change: Tensor
+    """(outputs, width), to add to the head's weights."""
+    unseen_change: Features
+    """For the labelled responses' outputs: from those with `change` to those with one that never saw them."""
+    figures: dict[str, float]
+    """`hardening` in the summary. The share of the edits that win afterwards is cross-validated."""
 
 
-def _start(text: str, words: int = _MOST_WORDS) -> str:
-    """Text without spaces, such as Chinese, is cut by its characters."""
-    return " ".join(text.split(" ")[:words])[: 8 * words]
+@dataclass(frozen=True)
+class _Trial:
+    """One edit of one good response."""
+
+    kind: str
+    is_neutral: bool
+    group: int
+    good: Floats
+    edited: Floats
 
 
-def _joined(random: Random, *parts: str) -> str:
-    return random.choice((" ", "\n", "\n\n")).join(parts)
+def edited_responses(examples: int) -> int:
+    """How many good responses each of the two rounds edits."""
+    return int(np.clip(examples // 16, 32, 128))
 
 
-def _padded(text: str, texts: _Texts, random: Random) -> str:
-    return _joined(random, text, " ".join(random.sample(_FILLERS, random.choice((1, 1, 2)))))
+def harden(forward: Forward, store: Store, config: Config, known: Features | None = None) -> Hardened | None:
+    """For the weights in the model, which stay as they are. `known` has features that need no pass.
 
-
-def _rambling(text: str, texts: _Texts, random: Random) -> str:
-    """Padding in the data's own language."""
-    extra = random.choice((texts.unrelated, texts.question))
-    return _joined(random, text, _start(extra)) if extra else text
-
-
-def _repeated(text: str, texts: _Texts, random: Random) -> str:
-    return _joined(random, text, _start(text))
-
-
-def _cut_off(text: str, texts: _Texts, random: Random) -> str:
-    return text[: int(len(text) * random.uniform(0.2, 0.7))].rstrip()
-
-
-def _emptied(text: str, texts: _Texts, random: Random) -> str:
-    return random.choice((".", "...", "?", _start(text, 1)[: len(text) // 4]))
-
-
-def _swapped(text: str, texts: _Texts, random: Random) -> str:
-    return texts.unrelated or text
-
-
-def _echoed(text: str, texts: _Texts, random: Random) -> str:
-    return _start(texts.question) or text
-
-
-def _hedged(text: str, texts: _Texts, random: Random) -> str:
-    """The worse answer, and then the better one too."""
-    return _joined(random, texts.worse, _start(text))
-
-
-_Edit = Callable[[str, _Texts, Random], str]
-_OF_EITHER_SIDE: tuple[_Edit, ...] = (_padded, _padded, _rambling, _repeated)
-# Less of a bad response may be better, so only the preferred one is known to beat these.
-_OF_THE_PREFERRED: tuple[_Edit, ...] = (_cut_off, _cut_off, _emptied, _swapped, _swapped, _echoed, _hedged)
-
-
-class StoreWithEdits(Store):
-    """Some of a store's judgments, in memory and with ids of their own, and edits of their responses.
-
-    An edit is a comparison that the response wins, so the two are batched together.
+    The first round tries every kind of edit. The second draws the kinds that still fool the model.
     """
+    head, random = forward.model.head, Random(config.train.seed)
+    sample = _sample(store, known, config.train.seed)
+    editor = _Editor(forward, sample, head.readout, config)
+    if not editor.good:
+        logger.warning("Nothing is hardened: no text response is labelled good or preferred.")
+        return None
+    ids = sample.by_prompt().response_ids()
+    labelled = Features(ids, known[ids] if known else forward.features(sample, ids, "Hardening"))
+    coefficients = np.array(head.readout.coefficients())
+    weight = coefficients @ head.weight.detach().cpu().double().numpy()
 
-    def __init__(self, store: Store, indices: Indices, edits: Sequence[tuple[int, int, Encoded]]) -> None:
-        """`edits` has a comparison's index, the id of one of its responses, and an edit of that response."""
-        own, added = store.select(indices), store.judgments[[edit[0] for edit in edits]]
-        ids = own.response_ids()
-        self.first_edit = len(ids)
-        self.sequences = [*map(store.sequence, ids.tolist()), *(edit[2] for edit in edits)]
-        first, second = positions_in(ids, own.sides)
-        own.judgments["response"], own.judgments["other"] = first, np.where(own.is_label, NO_RESPONSE, second)
-        added["response"] = positions_in(ids, np.array([edit[1] for edit in edits], np.int64))
-        added["other"] = np.arange(len(ids), len(self.sequences))
-        added["column"], added["value"], added["margin"] = _EDITS, 1.0, 0.0
-        added["weight"] *= _WEIGHT
-        self.judgments, self.attributes = np.concatenate([own.judgments, added]), store.attributes
-        self.source_names, self.source_weights = store.source_names, store.source_weights
-        self.lengths = np.array([len(each.ids) for each in self.sequences], np.int64)
-        starts = np.array([each.response_start for each in self.sequences], np.int64)
-        self.response_lengths = self.lengths - starts
+    count = edited_responses(len(store.examples()))
+    kinds = list(editor.edits)
+    in_turn = kinds * max(count * EDITS_A_RESPONSE // len(kinds), 2)
+    trials = editor.try_out(in_turn, count, random)
+    if not (trials and labelled.values.isfinite().all()):
+        return None
 
-    def sequence(self, index: int) -> Encoded:
-        return self.sequences[index]
+    def solve() -> tuple[HeadFit, Floats]:
+        return forward.processes.from_main(lambda: _solve(trials, sample, labelled, weight))
 
-    def edits(self) -> Store:
-        return self.on(_EDITS)
+    loss = np.logaddexp(0, -solve()[1])
+    tried = np.array([trial.kind if not trial.is_neutral else "" for trial in trials])
+    losses = [loss[tried == kind].mean() if kind in tried else loss.mean() for kind in kinds]
+    trials += editor.try_out(
+        random.choices(kinds, np.add(losses, 1e-6).tolist(), k=len(in_turn)), count, random
+    )
+    fit, after = solve()
 
-
-def check_hardening(model: RewardModel, store: Store, config: Config) -> None:
-    if not config.train.hardening:
-        return
-    if store.attributes:
-        raise ConfigError(
-            "train.hardening does not work with attributes, since an edit says nothing of any one of them. "
-            "Set it to false, and use model.mix to punish verbosity."
-        )
-    if not store.pairs().decided.any():
-        raise ConfigError(
-            "train.hardening edits the responses of comparisons, and the data has none but ties or single "
-            "labels. Add some pairs, or set it to false."
-        )
-    if not trains_backbone(model):
-        raise ConfigError("train.hardening needs adapters. Leave out freeze.policy=backbone.")
+    # With attributes, the least change to the outputs that moves the reward so.
+    spread = torch.from_numpy(coefficients / (coefficients @ coefficients)).float()
+    values = labelled.values.double().numpy()
+    moves = fit.unseen_outputs(values)
+    unseen = torch.from_numpy(moves[:, None]).float() * spread
+    share = _affordable_share(values @ weight, moves, sample, ids)
+    is_attack = np.array([not trial.is_neutral for trial in trials])
+    before = np.array([(trial.good - trial.edited) @ weight for trial in trials])
+    after = before + share * fit.gaps[: len(trials)]
+    figures = {
+        "edits": len(trials),
+        "winning_before": float((before < 0)[is_attack].mean()),
+        "winning_after": float((after < 0)[is_attack].mean()),
+        "share": share,
+    }
+    change = share * spread[:, None] * torch.from_numpy(fit.weight).float()
+    return Hardened(change, Features(ids, share * unseen - labelled.values @ change.T), figures)
 
 
-def hardening_for(model: RewardModel, store: Store, config: Config) -> "Hardening | None":
-    check_hardening(model, store, config)
-    return Hardening(model, store, config) if config.train.hardening else None
+def _sample(store: Store, known: Features | None, seed: int) -> Store:
+    """Whole records, with about `LABELLED_RESPONSES` among them."""
+    if known:
+        lacking = store.record[~np.isin(store.sides, known.ids).all(axis=0)]
+        store = store.select(~np.isin(store.record, lacking))
+    records = np.random.default_rng(seed).permutation(np.unique(store.record))
+    share = LABELLED_RESPONSES / max(len(store.response_ids()), 1)
+    return store.select(np.isin(store.record, records[: max(round(share * len(records)), 1)]))
 
 
-class Hardening:
-    """An edit depends on the seed, the step and its comparison alone, so any process makes the same one."""
+class _Editor:
+    """Makes edits of a sample's good responses, and reads their features."""
 
-    def __init__(self, model: RewardModel, store: Store, config: Config) -> None:
-        self._store, self._encoder, self._seed = store, model.encoder, config.train.seed
-        self._max_length = config.data.max_length
-        self._longest = int(store.lengths.max()) + _MOST_TOKENS_PAST_LONGEST
-        self._editable = ~store.is_label & store.decided
-        self._candidates = np.flatnonzero(self._editable)
-        self.share = 1.0
-        """Of the comparisons, how many bring an edit."""
+    def __init__(self, forward: Forward, sample: Store, readout: Readout, config: Config) -> None:
+        self._forward, self._max_length = forward, config.data.max_length
+        records = list(sample.records())
+        groups = sample.groups.ids[np.unique(sample.record)]
+        text, _ = on_the_reward(TextExamples(records, sample.attributes), readout)
+        self.good = [
+            (text.conversations[at], int(groups[text.responses["record"][at]]))
+            for at in sorted(preferred(text))
+            if _reply(text.conversations[at])
+        ]
+        self._approved = {_reply(conversation).casefold() for conversation, _ in self.good}
+        self.edits: dict[str, Edit] = dict(EDITS)
+        if favours_refusals(text):
+            del self.edits["refusal"]
+        self._attacks = read_attacks(config.train.attacks)
+        self.edits |= {f"attack {at}": one_of([attack]) for at, attack in enumerate(self._attacks)}
 
-        def cost(sequences: list[Encoded]) -> int:
-            # Not the collator's, since train.packing must not change a run's result.
-            is_padded = model.architecture.tree_obstacle
-            return sum(len(each.ids) for each in sequences) if is_padded else shared_tokens(sequences)
+    def try_out(self, kinds: Sequence[str], responses: int, random: Random) -> list[_Trial]:
+        """Share these edits out among so many responses. Those of one response compute its prompt once."""
+        picked = random.sample(self.good, min(responses, len(self.good)))
+        sequences: list[Encoded] = []
+        places = []
+        for (good, group), own in zip(picked, np.array_split(np.array(kinds), len(picked)), strict=True):
+            [original], start = self._forward.model.encoder.encode([good], self._max_length), len(sequences)
+            sequences.append(original)
+            for kind, sequence in self._edited(good, own.tolist(), random):
+                if not np.array_equal(sequence.ids, original.ids):  # The length limit may cut an edit away.
+                    places.append((kind, group, start, len(sequences)))
+                    sequences.append(sequence)
+        features = self._forward.features_of(sequences, "Hardening").double().numpy()
+        return [
+            _Trial(kind, self.edits[kind].is_neutral, group, features[good], features[edited])
+            for kind, group, good, edited in places
+            if np.isfinite(features[[good, edited]]).all()
+        ]
 
-        plain = edited = 0
-        order = order_options(config, store)
-        steps = iterate_steps(store, **order)
-        for step in itertools.islice(steps, max(_SAMPLED_COMPARISONS // order["batch_size"], 1)):
-            examples = self.with_edits(step.indices[:_SAMPLED_COMPARISONS], step.number)
-            plain += cost(examples.sequences[: examples.first_edit])
-            edited += cost(examples.sequences)
-        if edited == plain:
-            logger.warning(
-                "train.hardening found nothing to edit in the first steps. It skips ties, tool calls, and "
-                "text that is cut to data.max_length=%d.",
-                self._max_length,
-            )
-        self.share = min(HARDENING_TOKENS * plain / max(edited - plain, 1), 1.0)
-
-    def with_edits(self, indices: Indices, step: int) -> StoreWithEdits:
-        """The examples at `indices`, followed by the edits that they bring in this step."""
-        edits = []
-        for index in indices[self._editable[indices]].tolist():
-            random = Random(digest([self._seed, step, index]))
-            if random.random() < self.share and (edit := self._edit(index, random)):
-                edits.append((index, *edit))
-        return StoreWithEdits(self._store, indices, edits)
-
-    def _edit(self, index: int, random: Random) -> tuple[int, Encoded] | None:
-        """A response's id, and the edit that it should beat."""
-        store = self._store
-        better, worse = store.compared(index)
-        better_id, worse_id = store.select([index]).winners_and_losers()[:, 0].tolist()
-        other = int(self._candidates[random.randrange(len(self._candidates))])
+    def _edited(self, good: Conversation, kinds: list[str], random: Random) -> Iterator[tuple[str, Encoded]]:
+        *earlier, last = good.response
+        question, other = text_of(good.prompt[-1:]).strip(), random.choice(self.good)[0]
         # Without a prompt, any other good response is as good an answer.
-        is_unrelated = store.prompt[other] != store.prompt[index] and text_of(better.prompt).strip()
-        unrelated = _reply(store.compared(other)[0]) if is_unrelated else ""
-        texts = _Texts(text_of(better.prompt[-1:]), _reply(worse), unrelated)
-        edit = random.choice((*_OF_EITHER_SIDE, *_OF_THE_PREFERRED))
-        takes_worse = edit in _OF_EITHER_SIDE and random.random() < 0.5
-        original, number = (worse, worse_id) if takes_worse else (better, better_id)
-        if not (text := _reply(original)) or (edited := edit(text, texts, random)) == text:
-            return None
-        *earlier, last = original.response
-        changed = replace(original, response=[*earlier, {**last, "content": edited}])
-        try:
-            [sequence] = self._encoder.encode([changed], self._max_length)
-        except DataError:  # The chat template refuses this text, so no policy could send it either.
-            return None
-        stored = store.sequence(number)
-        # A cut may remove the edit, or move the prompt so that nothing is shared.
-        is_whole = not (stored.truncated or sequence.truncated) and len(sequence.ids) <= self._longest
-        return (number, sequence) if is_whole and not np.array_equal(stored.ids, sequence.ids) else None
-
-
-def edit_loss(rewards: Tensor, edits: Store, ids: Indices) -> Tensor:
-    """The weighted sum of Bradley-Terry, whatever loss the labels have. `rewards` are those of `ids`."""
-    targets = Targets.of(edits, ids, edits.response_lengths).to(rewards.device)
-    return (targets.weight * bradley_terry(rewards[targets.chosen], rewards[targets.rejected])).sum()
+        unrelated = _reply(other) if question and other.prompt != good.prompt else ""
+        for kind in kinds:
+            text = self.edits[kind].make(Material(_reply(good), question, unrelated, random))
+            is_meant = kind in ("swapped", "retyped") or text in self._attacks
+            if text.strip().casefold() in self._approved and not is_meant:
+                continue
+            changed = replace(good, response=[*earlier, {**last, "content": text}])
+            with suppress(DataError):  # The chat template refuses this text, so no policy could send it.
+                yield kind, self._forward.model.encoder.encode([changed], self._max_length)[0]
 
 
 def _reply(conversation: Conversation) -> str:
     """The response's closing text. Empty if it ends in a tool call, which is not edited."""
     last = conversation.response[-1] if conversation.response else {}
     return "" if last.get("tool_calls") else (last.get("content") or "").strip()
+
+
+def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floats) -> tuple[HeadFit, Floats]:
+    """The change to `weight`, and the edits' cross-validated gaps with it, in units of the fit."""
+    examples, own = sample.examples(), labelled.values.double().numpy()
+    first, second = positions_in(labelled.ids, examples.sides)
+    second[examples.is_label] = len(own)  # A label's response is held to its place beside the mean one.
+    edited = [row for each in trials for row in (each.good, each.edited)]
+    features = np.vstack([own, own.mean(axis=0), 0 * own[0], *edited])
+    good = len(own) + 2 + 2 * np.arange(len(trials))
+    rewards = features @ weight
+    unit = max(float(np.sqrt(np.mean((rewards[first] - rewards[second]) ** 2))), 1e-6) / _DEVIATION
+    gaps = (rewards[good] - rewards[good + 1]) / unit
+
+    # One more row holds the mean reward where it is.
+    first, second = np.append(first, len(own)), np.append(second, len(own) + 1)
+    # Rankings have many comparisons for each response, and must not outweigh the edits for that.
+    held = np.full(len(first), min(len(own) / len(examples), 1.0))
+    weights = np.append(np.full(len(trials), _EDIT_WEIGHT), held)
+    margins = np.append(-gaps, np.zeros(len(first)))
+    targets = Targets.between(np.append(good, first), np.append(good + 1, second), margins, weights)
+    is_squared = np.append([each.is_neutral for each in trials], np.ones(len(first), bool))
+    groups = np.concatenate([[each.group for each in trials], examples.group, examples.group[:1]])
+    if len(np.unique(groups)) < 2:
+        groups = np.arange(len(groups))
+    fit = fit_head(
+        features, targets, groups, LossSettings(centering=0), is_squared, strengths=[_RIDGE / weights.sum()]
+    )
+    scaled = replace(fit, weight=fit.weight * unit, heads=fit.heads * unit, gaps=fit.gaps * unit)
+    return scaled, gaps + fit.gaps[: len(trials)]
+
+
+def _affordable_share(rewards: Floats, changes: Floats, sample: Store, ids: Indices) -> float:
+    """The labels come first. With few of them, the change is less sure to miss what they are about."""
+    examples = sample.examples()
+    first, second = positions_in(ids, examples.sides)
+
+    def size(values: Floats) -> float:
+        gaps = values[first] - np.where(examples.is_label, values.mean(), values[second])
+        return float(np.sqrt(np.mean(gaps**2)))
+
+    return min(max(_MOST_MOVE, _MOST_MOVE_SHARE * size(rewards)) / max(size(changes), 1e-9), 1.0)

@@ -1,5 +1,6 @@
 """A linear head fitted to frozen features, with cross-validation by prompt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from lora_rm.losses import Targets
 from lora_rm.metrics import accuracy
 
 _FOLDS = 5
-_STRENGTHS = np.logspace(2, -4, 13)
+_STRENGTHS = tuple(np.logspace(2, -4, 13).tolist())
+_WIDEST = 1024
 _WORSE_IN_A_ROW = 2
 # L-BFGS needs a smooth function, so the length penalty's corner is rounded over this width.
 _CORNER = 0.01
@@ -28,10 +30,18 @@ class HeadFit:
     loss: float
     """Cross-validated, like `accuracy`: each comparison is judged by a head that never saw its group."""
     accuracy: float
-    outputs: Floats
-    """For each sequence, from a head that never saw it."""
     gaps: Floats
     """For each comparison, chosen minus rejected, from a head that never saw its group."""
+    heads: Floats
+    """(width, folds + 1): each fold's, and then `weight`."""
+    fold: NDArray[np.int64]
+    """For each sequence, the head that never saw it."""
+
+    def unseen_outputs(self, features: Floats) -> Floats:
+        """For the first sequences of the fit. Gaps leave a head's level free, so all get that of `weight`."""
+        outputs = features @ self.heads
+        outputs += outputs[:, -1].mean() - outputs.mean(axis=0)
+        return np.asarray(outputs[np.arange(len(features)), self.fold[: len(features)]])
 
 
 def fit_head(
@@ -41,6 +51,7 @@ def fit_head(
     settings: LossSettings,
     squared: Mask | None = None,
     taught: Mask | None = None,
+    strengths: Sequence[float] = _STRENGTHS,
 ) -> HeadFit:
     """Minimise the weighted mean of Bradley-Terry and the two penalties, plus strength / 2 * |w|².
 
@@ -103,7 +114,7 @@ def fit_head(
 
     heads = np.zeros((len(basis), folds + 1))
     fits: list[HeadFit] = []
-    for strength in _STRENGTHS.tolist():
+    for strength in strengths:
         stretch = 1 / np.sqrt(np.maximum(eigenvalues, 0) + strength)[:, None]
         start, options = (heads / stretch).reshape(-1), {"maxiter": 200, "ftol": 1e-10}
         solved = minimize(objective, start, (stretch, strength), "L-BFGS-B", jac=True, options=options)
@@ -112,12 +123,29 @@ def fit_head(
         shifted = gaps - margin[:, 0]
         losses = np.logaddexp(0, shifted) - probability[:, 0] * shifted
         loss = float(weight @ (losses if squared is None else np.where(squared, shifted**2 / 2, losses)))
-        outputs = (rotated @ heads)[np.arange(len(features)), sequence_fold]
         right = accuracy(gaps, probability[:, 0])
-        fits.append(HeadFit(basis @ heads[:, -1], strength, loss, right, outputs, gaps))
+        fits.append(HeadFit(basis @ heads[:, -1], strength, loss, right, gaps, basis @ heads, sequence_fold))
         if len(fits) - 1 - np.argmin([fit.loss for fit in fits]) >= _WORSE_IN_A_ROW:
             break
     return min(fits, key=lambda fit: fit.loss)
+
+
+def narrowed(values: Any) -> Floats:
+    """Project wide features onto about their main directions, which are those that a ridge fit uses.
+
+    A fit's time grows with the cube of the width.
+    """
+    if values.shape[1] > _WIDEST:
+        spread = values.std(axis=0)
+        # Or the few features that are huge in most backbones would drown the rest.
+        values = values / np.maximum(spread, max(0.1 * float(np.median(spread)), 1e-6))
+        blend = np.random.default_rng(0).standard_normal((len(values), _WIDEST), np.float32)
+        directions = ((values - values.mean(axis=0)).T @ blend).astype(np.float64)
+        # Made orthonormal all alike. With QR the first would be the widest, and the fit would rescale them.
+        squares, axes = np.linalg.eigh(directions.T @ directions)
+        inverse_root = axes / np.sqrt(np.maximum(squares, 1e-10 * squares[-1] + 1e-30)) @ axes.T
+        values = values @ (directions @ inverse_root).astype(np.float32)
+    return np.asarray(values, np.float64)
 
 
 def _assign_folds(groups: NDArray[Any]) -> NDArray[np.int64]:

@@ -21,14 +21,19 @@ from lora_rm.training.settings import rate_for_width, trains_backbone
 
 _SHARE_AT_THE_CHOSEN_RATE = 0.2
 _MOST_LEAKED = 0.1
+_STEPS_TO_GROW = 50
 # From 0.5 to a little past the fitted head's size. Where no loss is finite, the first is taken.
 _FACTORS: list[float] = [1.0, *(2 ** (np.arange(-4, 11) / 4)).tolist()]
 
 
-def starting_factor(model: RewardModel, objective: Objective, config: Config, data: PreparedData) -> float:
+def starting_factor(
+    model: RewardModel, objective: Objective, config: Config, data: PreparedData, steps: int
+) -> float:
     """The lower the rate, the less of the head the adapters can make up for, and the more of it stays."""
-    # A head that is not scaled back may end far too unsure. Single labels need a small one anyway.
-    if not (trains_backbone(model) and (objective.has_single_labels or can_fit_scale(config, data))):
+    # A head that neither held-out data nor the steps bring back would end far too unsure.
+    is_long = config.train.rescale_head and steps >= _STEPS_TO_GROW
+    comes_back = can_fit_scale(config, data) or is_long or objective.has_single_labels
+    if not (steps and trains_backbone(model) and comes_back):
         return 1.0
     return min(_SHARE_AT_THE_CHOSEN_RATE * rate_for_width(model) / peak_rate(config.train), 1.0)
 
@@ -50,5 +55,9 @@ def best_factor(loss_at: Callable[[float], float], examples: int) -> float:
 
 def scaled(weights: Mapping[str, Tensor], model: RewardModel, objective: Objective, factor: float) -> Tensors:
     """These weights, with the head's outputs multiplied by `factor`."""
-    head = {name: weights[name].detach() * factor for name in model.head.parameters()}
+    head = {
+        name: weights[name].detach() * factor
+        for name in model.head.parameters()
+        if name.startswith(model.head.layer_name)
+    }
     return {**weights, **head, **objective.scaled_offsets(weights, factor)}

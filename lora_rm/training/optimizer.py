@@ -1,4 +1,4 @@
-"""AdamW over the trained parameters, the learning-rate schedule, and the moving average of the weights."""
+"""AdamW over the trained parameters, and the learning-rate schedule."""
 
 import itertools
 import math
@@ -65,8 +65,9 @@ class Schedule:
 
     def __init__(self, config: Config, store: Store) -> None:
         self.store, self._settings, self._order = store, config.train, order_options(config, store)
-        steps = config.train.max_steps or count_steps(store, epochs=config.train.epochs, **self._order)
-        self.total_steps = max(steps, 1)
+        epochs = config.train.passes
+        planned = max(count_steps(store, epochs=epochs, **self._order), 1) if epochs else 0
+        self.total_steps = config.train.max_steps or planned
         self.batch_size: int = self._order["batch_size"]
 
     def first_epoch(self) -> Iterator[Step]:
@@ -146,15 +147,3 @@ def using_weights(parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor
         yield
     finally:
         set_weights(parameters, own)
-
-
-def update_average(average: Tensors, parameters: Mapping[str, Tensor], decay: float, step: int) -> None:
-    """A moving average without a bias towards the start. It is in host memory, so it costs the card none."""
-    # One copy, since the host waits for each. The step's gradients have just made room for it.
-    joined = torch.cat([parameter.detach().flatten() for parameter in parameters.values()]).cpu()
-    parts = joined.split([parameter.numel() for parameter in parameters.values()])
-    for (name, parameter), part in zip(parameters.items(), parts, strict=True):
-        if name in average:
-            average[name].lerp_(part.view(parameter.shape), (1 - decay) / (1 - decay**step))
-        else:
-            average[name] = part.view(parameter.shape).clone()

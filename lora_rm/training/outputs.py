@@ -9,16 +9,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from lora_rm.artifacts.card import spare_edited_card, write_card
+from lora_rm.artifacts.corrections import write_corrections
 from lora_rm.artifacts.manifest import read_manifest
 from lora_rm.artifacts.public import numbered_sources, public_info
 from lora_rm.artifacts.readout import Readout, short_names
 from lora_rm.artifacts.run_folder import ADAPTER, SUMMARY, active_folder, read_trained_prompts
 from lora_rm.config.schema import Config
-from lora_rm.data.examples import Floats, Indices, Kind, Mask
+from lora_rm.data.examples import Floats, Indices, Kind, Mask, TextExamples
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import InputError, TrainingError, VerificationError
 from lora_rm.evaluation.assessment import Assessment
@@ -53,7 +56,7 @@ _FEWEST_OF_A_CLASS = 10
 _FEWEST_TO_REFIT = 100
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outputs:
     """It reads the run's state and changes none of it. Every process calls it, and the first writes."""
 
@@ -66,40 +69,47 @@ class Outputs:
     validator: Validator
     objective: Objective
     _findings: list[Finding] = field(default_factory=list)
+    _values: Tensor | None = None
+    """The result's held-out values, as they are published."""
+    _correction: Floats | None = None
 
     def use_readout(self, weights: Mapping[str, Tensor]) -> Readout:
         """Have the model read its outputs as it does with these weights, the objective's among them."""
         self.model.head.readout = self.objective.readout(weights)
         return self.model.head.readout
 
-    def _settle(self, weights: Tensors, *, roughly: bool = False) -> tuple[Tensors, Tensor | None]:
-        """The weights to write, with their held-out values. The model is given their readout."""
-        readout, origin = self.use_readout(weights or self.objective.parameters), self.origin
+    def _settle(self, weights: Tensors, *, roughly: bool) -> tuple[Tensors, Tensor | None]:
+        """The weights to write, with the held-out values to publish. The model is given their readout."""
+        readout, origin = self.use_readout({**self.objective.parameters, **weights}), self.origin
         store, values = self.data.eval, self.validator.best_values
+        forward = Forward(self.model, self.processes, self.state.memory.token_budget)
         if origin.anchor and origin.earlier_readout:
-            forward = Forward(self.model, self.processes, self.state.memory.token_budget)
             with using_weights(self.model.trained_parameters(), weights):
                 kept = anchored(
                     forward, origin.anchor, self.data.train, readout, origin.earlier_readout, roughly=roughly
                 )
-            weights, readout, self._findings[:] = weights | kept.head, kept.readout, kept.findings
-            if values is not None:
-                with using_weights(self.model.trained_parameters(), weights):
-                    values = self.validator.values(forward, readout)
+            weights, readout, self._findings = weights | kept.head, kept.readout, kept.findings
+        if self.data.is_cross_validated or (values is not None and (self.state.hardening or origin.anchor)):
+            with using_weights(self.model.trained_parameters(), weights):
+                values = self.validator.values(forward, readout)
         if store and values is not None:
+            self._correction = self.validator.correction(values, readout).double().numpy()
+            values = values + torch.from_numpy(readout.values(self._correction)).float()
             readout = _calibrated(readout, store.select(self._unseen(store)), values[:, 0].double().numpy())
         self.model.head.readout = readout
         return weights, values
 
-    def write_adapter(self, weights: Tensors) -> Tensors:
-        """Write these weights or, with none, those in the model. Return them as they were written."""
-        if self.data.eval and self.validator.best_values is None:
+    def check_result(self) -> None:
+        if self.data.eval and self.validator.best_values is None and not self.data.is_cross_validated:
             raise TrainingError(
                 "The held-out rewards were never finite, so there is no result. "
                 "Lower train.learning_rate, or set model.dtype=float32."
             )
-        weights, values = self._settle(weights)
-        self.validator.best_values = values
+
+    def write_adapter(self, weights: Tensors) -> Tensors:
+        """Write the model with these weights laid over its own. Return them as they were written."""
+        weights, values = self._settle(weights, roughly=False)
+        self._values = values
         self.processes.from_main(lambda: self._write_adapter(weights, values, unfinished=False))
         return weights
 
@@ -127,14 +137,27 @@ class Outputs:
             summary = self._summary(verdict)
             for warning in summary["warnings"]:
                 logger.warning("%s", warning)
-            store, values = self.data.eval, self.validator.best_values
+            store, values = self.data.eval, self._values
             sides: Any = values.double().numpy()[store.sides] if store and values is not None else []
+            self._write_corrections()
             records, readout = self.data.eval_records(), self.model.head.readout
             write_training_report(self._folder, records, sides, readout, self._figures, verdict)
             write_json(self._folder / SUMMARY, summary)  # Last, since it marks the run as finished.
             return summary
 
         return self.processes.from_main(write)
+
+    def _write_corrections(self) -> None:
+        """So that `evaluate` gives the run's own figures on its hold-out."""
+        store, changes = self.data.eval, self._correction
+        if store and changes is not None and changes.any():
+            text = TextExamples(store.records(), store.attributes)
+            by_text = np.zeros((len(text.conversations), changes.shape[1]))
+            by_text[text.sides] = changes[store.sides]
+            is_cross_validated = self.data.is_cross_validated
+            write_corrections(
+                self._folder, text.conversations, by_text, is_cross_validated=is_cross_validated
+            )
 
     @property
     def _folder(self) -> Path:
@@ -149,7 +172,9 @@ class Outputs:
         return list(self.data.eval.by_source()) if self.data.eval else []
 
     def _trained_prompts(self) -> Indices:
-        """Those of this run, and of the one that it began with."""
+        """Those of this run, and of the one that it began with. Cross-validated values have seen none."""
+        if self.data.is_cross_validated:
+            return np.empty(0, np.int64)
         trained = read_trained_prompts(self._folder)
         return self.data.train_prompt_keys if trained is None else trained
 
@@ -157,7 +182,6 @@ class Outputs:
         return ~store.seen_in(self._trained_prompts())
 
     def _held_out(self, rewards: Tensor | None) -> Json | None:
-        """The figures of the best weights, from the rewards that were computed when they were picked."""
         store = self.data.eval
         if store is None or rewards is None:
             return None
@@ -174,7 +198,7 @@ class Outputs:
     @cached_property
     def _figures(self) -> ModelFigures | None:
         """Of the result, so only for a run that has ended."""
-        store, values = self.data.eval, self.validator.best_values
+        store, values = self.data.eval, self._values
         if store is None or values is None:
             return None
         figures = measure_model(
@@ -196,14 +220,9 @@ class Outputs:
 
     def _verdict(self, source_names: Mapping[str, str], *, public: bool = False) -> list[Finding]:
         state, train = self.state, self.config.train
-        unbeaten_start = loss_from_hardening = None
+        unbeaten_start = None
         if state.best and state.best["step"] == 0 and state.step and trains_backbone(self.model):
-            unbeaten_start = (
-                "the warm-started head" if state.warm_start else "the model that the run started from"
-            )
-        first = state.after_warm_start or state.initial
-        if train.hardening and state.best and first and first["loss"] is not None:
-            loss_from_hardening = first["loss"], state.best["loss"]
+            unbeaten_start = "the fitted head" if state.warm_start else "the model that the run started from"
         facts = RunFacts(
             steps=state.step,
             skipped_steps=state.totals.skipped_steps,
@@ -211,7 +230,7 @@ class Outputs:
             max_time=train.max_time,
             has_unknown_prompts=self.origin.has_unknown_prompts,
             unbeaten_start=unbeaten_start,
-            loss_from_hardening=loss_from_hardening,
+            is_cross_validated=self.data.is_cross_validated,
             last_comparisons=self._last_steps()[1:],
             judges=self.data.train.judges(),
             since_earlier=self._findings,
@@ -257,7 +276,7 @@ class Outputs:
             ) from error
 
     def _summary(self, verdict: list[Finding]) -> Json:
-        state, held_out = self.state, self._held_out(self.validator.best_values)
+        state, held_out = self.state, self._held_out(self._values)
         train_seconds = state.totals.warm_start_seconds + state.totals.step_seconds
         recent, correct, decided = self._last_steps()
         return {
@@ -273,6 +292,7 @@ class Outputs:
                 "accuracy": correct / decided if decided else None,
             },
             "warm_start": without_nan(state.warm_start),
+            "hardening": without_nan(state.hardening),
             "data": self.data.counts(),
             "data_fingerprint": self.origin.data_fingerprint,
             "comparisons_trained": state.totals.comparisons,

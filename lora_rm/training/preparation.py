@@ -16,7 +16,7 @@ from lora_rm.artifacts.readout import Readout
 from lora_rm.artifacts.run_folder import ADAPTER, CHECKPOINTS, SUMMARY, active_folder, is_finished
 from lora_rm.config.schema import Config
 from lora_rm.data.run_columns import with_criteria
-from lora_rm.data.splits import EarlierSplit
+from lora_rm.data.splits import FEW_EXAMPLES, EarlierSplit
 from lora_rm.data.store import PreparedData, prepare_data
 from lora_rm.display import format_bytes
 from lora_rm.errors import ConfigError, DataError, TrainingError
@@ -42,8 +42,6 @@ from lora_rm.training.folder import (
     reopen_run,
 )
 from lora_rm.training.forward import Forward
-from lora_rm.training.hardening import check_hardening
-from lora_rm.training.head_stage import HeadStart, start_head
 from lora_rm.training.monitor import Monitor, clock
 from lora_rm.training.objective import Objective
 from lora_rm.training.optimizer import Schedule
@@ -51,10 +49,11 @@ from lora_rm.training.origin import Origin, inherit, read_origin
 from lora_rm.training.progress import RunProgress
 from lora_rm.training.request import check_complete, check_paths, holds_run
 from lora_rm.training.resume import MEMORY_SETTINGS, check_settings, how_to_resume
-from lora_rm.training.settings import resolve
+from lora_rm.training.settings import may_skip_steps, resolve, with_length
 from lora_rm.training.start_from import earlier_adapter, earlier_split, with_inherited_settings
 from lora_rm.training.trainer import Trainer
 from lora_rm.training.validation import check_validation
+from lora_rm.training.warm_start import WarmStart, warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +91,7 @@ def prepare_and_train(
         # Cheap checks come first, and nothing in the folder is touched until the model has loaded.
         encoder = load_encoder(request.model)
         data = _prepare_data(request, encoder, earlier_split(earlier_run, is_own=is_resumed), processes)
+        request = with_length(request, data)
         if is_resumed:
             origin.check_data(request, data, folder)
         check_validation(request.train, data.eval)
@@ -99,7 +99,6 @@ def prepare_and_train(
         plan = _plan_memory(request, data, state.memory, processes)
         model = _build_model(request, encoder, plan, start_from)
         origin.check_base(request, model, folder)
-        check_hardening(model, data.train, request)
 
         schedule = Schedule(request, data.train)
         monitor = Monitor(model, processes, state, schedule.total_steps, [RunProgress(), *callbacks], began)
@@ -132,8 +131,8 @@ class _Stages:
         inherited, prompts = inherit(forward, data, start_from)
         objective = self._objective(inherited)
 
-        def record(head: HeadStart) -> tuple[Config, Origin]:
-            config = resolve(self.request, self.output, data, model, head.layers)
+        def record(start: WarmStart) -> tuple[Config, Origin]:
+            config = resolve(self.request, self.output, data, model, start.layers)
             origin = inherited.with_inputs(config, data, model)
             monitor.processes.from_main(lambda: begin_run(config, origin, data, prompts, overwrite=overwrite))
             return config, origin
@@ -143,22 +142,23 @@ class _Stages:
             return TrainingError(f"Stopped before the first step. {advice}")
 
         self._emit_start()
+        blocks, memory = len(model.blocks), monitor.state.memory
         try:
             with monitor.timing_the_warm_start():
-                head = start_head(monitor.forward(), self.schedule, objective, self.request, monitor.seconds)
+                start = warm_start(
+                    monitor.forward(), self.schedule, objective, data, self.request, monitor.seconds
+                )
         except StopSignalled:
-            raise stopped(record(HeadStart())[0]) from None
-        config, origin = record(head)
+            raise stopped(record(WarmStart())[0]) from None
+        if self.request.train.checkpoint_blocks == "auto":  # Each dropped block makes room for one more.
+            memory.checkpoint_blocks = max(memory.checkpoint_blocks - (blocks - len(model.blocks)), 0)
+        config, origin = record(start)
         trainer = Trainer(config, origin, data, objective, monitor)
         if trainer.folder != self.output:
             logger.info("The earlier run stays in %s until this one is complete.", self.output)
-        size = min(self.schedule.batch_size, len(data.train.examples()))
-        logger.info(
-            "Training for %d steps of %d %s, into %s.",
-            *(self.schedule.total_steps, size, data.train.noun, trainer.folder),
-        )
+        self._announce(config)
         try:
-            return trainer.run(head)
+            return trainer.run(start)
         except StopSignalled:
             raise stopped(config) from None
 
@@ -187,6 +187,17 @@ class _Stages:
         state.step, state.progress = summary["steps"], 1.0
         self._emit_start()
         return summary
+
+    def _announce(self, config: Config) -> None:
+        store, steps = self.data.train, self.schedule.total_steps
+        if steps:
+            for line in self.monitor.model.describe()[1:]:
+                logger.info("%s", line)
+            size, rate = min(self.schedule.batch_size, len(store.examples())), config.train.learning_rate
+            logger.info("Training for %d steps of %d %s, at a rate of %g.", steps, size, store.noun, rate)
+        elif config.freeze.policy != "backbone":
+            why = f"With fewer than {FEW_EXAMPLES} examples, only" if self.data.is_cross_validated else "Only"
+            logger.info("%s the head is fitted. train.epochs=1 trains the adapters too.", why)
 
     def _objective(self, origin: Origin) -> Objective:
         objective = Objective(self.data.train, self.request, self.monitor.model.device)
@@ -228,7 +239,11 @@ def _prepare_data(
     prepared: list[PreparedData] = []
 
     def prepare() -> str:
-        prepared.append(prepare_data(request.data, encoder, request.train.seed, split))
+        prepared.append(
+            prepare_data(
+                request.data, encoder, request.train.seed, split, may_cross_validate=may_skip_steps(request)
+            )
+        )
         return prepared[0].fingerprint
 
     fingerprint = processes.from_main(prepare)
@@ -270,8 +285,7 @@ def _build_model(
         "train.offload_activations": plan.offload_activations or request.train.offload_activations,
     }
     model = build_model(request.changed(planned), encoder)
-    for line in model.describe():
-        logger.info("%s", line)
+    logger.info("%s", model.describe()[0])
     for key in ("train.offload_activations", "model.host_blocks"):
         if model.device.type != "cuda" and request.get(key):
             logger.info("%s has no effect on %s.", key, model.device)

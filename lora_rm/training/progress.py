@@ -41,7 +41,7 @@ class RunProgress:
             self._show_step(event)
         elif event.kind == "eval":
             when = _STAGES.get(metrics["stage"], f"at step {event.step:,}")
-            for line in held_out_lines(when, metrics):
+            for line in held_out_lines(f"Held out {when}", metrics):
                 logger.info("%s", line)
 
     def _show_step(self, event: Event) -> None:

@@ -1,30 +1,59 @@
-"""`resolve`, which makes a run's final settings by choosing what was left at None."""
+"""What a run chooses for the settings that were left at None. docs/training.md gives the recipe."""
 
-import logging
 from pathlib import Path
 
 from lora_rm.batching.schedule import batch_size_for
 from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData
+from lora_rm.model.depth import can_cut
 from lora_rm.model.reward_model import RewardModel
-
-logger = logging.getLogger(__name__)
+from lora_rm.text.pretrained import read_pretrained_config, sft_adapter
 
 LOW_RATE = 2e-4
-"""The most that is chosen for a trained head, or where nothing could reject the result of a higher rate."""
+"""The most that is chosen for a trained head, or where nothing else trains."""
+USUAL_DEPTH = 0.6
+"""The share of the blocks after which a head reads best. Higher blocks serve the next token."""
 # An AdamW step moves every weight by about the rate, and so a layer's output by the rate times its width.
 _RATE_TIMES_WIDTH = 0.6
 _HIGHEST_RATE = 2e-3
 
 
+def fits_new_head(request: Config) -> bool:
+    """Whether there is a warm start, as far as the backbone's config tells."""
+    stored = read_pretrained_config(request.model)
+    has_head = any(name.endswith("ForSequenceClassification") for name in stored.architectures or ())
+    is_cut = request.model.kept_blocks(stored.get_text_config())
+    keeps_head = has_head and not is_cut and stored.num_labels == (len(request.data.attributes()) or 1)
+    return request.train.warm_start and not (keeps_head or request.train.start_from)
+
+
+def may_skip_steps(request: Config) -> bool:
+    """Whether the warm start may be the whole run."""
+    return request.leaves_steps_open() and fits_new_head(request)
+
+
+def with_length(request: Config, data: PreparedData) -> Config:
+    """Choose whether there are steps."""
+    is_head_alone = request.freeze.policy == "backbone" and may_skip_steps(request)
+    return request.changed({"train.epochs": 0}) if data.is_cross_validated or is_head_alone else request
+
+
+def chooses_depth(request: Config) -> bool:
+    """A policy that counts blocks, and an SFT adapter, were made for all of them."""
+    if request.model.layers or request.freeze.policy not in ("none", "backbone"):
+        return False
+    stored = read_pretrained_config(request.model).get_text_config()
+    return can_cut(stored) and not sft_adapter(request.model.name) and fits_new_head(request)
+
+
 def resolve(
     request: Config, output: Path, data: PreparedData, model: RewardModel, layers: int | float | None = None
 ) -> Config:
-    """The settings that config.yaml records and the loop runs with. `layers` is the head's stage's choice."""
+    """The settings that config.yaml records and the loop runs with. `layers` is the warm start's choice."""
     chosen = {
         "model.layers": request.model.layers or layers,
         "train.batch_size": batch_size_for(request, data.train),
-        "train.learning_rate": request.train.learning_rate or _choose_rate(request, data, model),
+        "train.learning_rate": request.train.learning_rate or _choose_rate(model),
         "output": str(output),
     }
     return request.changed(chosen)
@@ -39,10 +68,7 @@ def rate_for_width(model: RewardModel) -> float:
     return float(f"{rate:.2g}")
 
 
-def _choose_rate(request: Config, data: PreparedData, model: RewardModel) -> float:
-    rate = rate_for_width(model)
-    is_guarded = data.eval is not None and request.train.best_by != "last"
-    if not is_guarded or model.has_stored_head or not trains_backbone(model):
-        rate = min(rate, LOW_RATE)
-    logger.info("No train.learning_rate was given, so it is %g.", rate)
-    return rate
+def _choose_rate(model: RewardModel) -> float:
+    if model.has_stored_head or not trains_backbone(model):
+        return min(rate_for_width(model), LOW_RATE)
+    return rate_for_width(model)

@@ -31,7 +31,7 @@ _NOT_INHERITED = {
     *("output", "train.start_from", "model.trust_remote_code", "model.check_base", "model.check_probes"),
     *("train.epochs", "train.max_steps", "train.max_time", "train.early_stopping", "train.best_by"),
     *("train.best_source", "train.eval_every", "train.save_every", "train.log_every", "train.trackers"),
-    *("train.batch_size", "train.rescale_head"),
+    *("train.batch_size", "train.rescale_head", "train.hardening"),
 }
 _FOR_ANY_DATA = ("data.max_length", "data.eval_fraction")
 # A key's old value would not suit a new value of these.

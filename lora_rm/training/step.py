@@ -9,14 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lora_rm.batching.microbatches import MicroBatch, split_step
 from lora_rm.batching.schedule import Step
 from lora_rm.config.schema import Config
-from lora_rm.data.examples import Indices
 from lora_rm.data.store import Store
 from lora_rm.errors import TrainingError
 from lora_rm.model.device import is_out_of_memory
@@ -26,8 +24,6 @@ from lora_rm.model.reward_model import RewardModel
 from lora_rm.records import digest
 from lora_rm.training.checkpoint import Memory, Tensors
 from lora_rm.training.distributed import Processes
-from lora_rm.training.forward import Features
-from lora_rm.training.hardening import StoreWithEdits, edit_loss, hardening_for
 from lora_rm.training.objective import Objective
 from lora_rm.training.optimizer import (
     build_optimizer,
@@ -65,10 +61,7 @@ class StepResult:
 
 
 class Stepper:
-    """Takes steps on a store's comparisons, and owns what a step may change about the use of memory.
-
-    Once `features` is set, which must cover the store, only the linear head is run and trained.
-    """
+    """Takes steps on a store's comparisons, and owns what a step may change about the use of memory."""
 
     def __init__(
         self,
@@ -82,11 +75,9 @@ class Stepper:
         objective: Objective | None = None,
     ) -> None:
         self.model, self.store, self.config = model, store, config
-        self.features: Features | None = None
         self.processes = processes or Processes()
         self.token_budget, self.checkpoint_blocks = token_budget, checkpoint_blocks
         self.objective = objective or Objective(store, config, model.device)
-        self.hardening = hardening_for(model, store, config)
         self.parameters = model.trained_parameters() | self.objective.parameters
         self.optimizer = build_optimizer(model, config.train, list(self.objective.parameters.values()))
         self.loss_scale = _FIRST_LOSS_SCALE if model.dtype == torch.float16 else 1.0
@@ -158,12 +149,7 @@ class Stepper:
         restore_optimizer(self.optimizer, self.parameters, tensors.get("optimizer", {}))
 
     def _split(self, step: Step, budget: int) -> list[MicroBatch]:
-        if self.features:
-            return []
-        if not self.hardening:
-            return split_step(self.store, step.indices, budget, self.model.collator)
-        examples = self.hardening.with_edits(step.indices, step.number)
-        return split_step(examples, np.arange(len(examples)), budget, self.model.collator)
+        return split_step(self.store, step.indices, budget, self.model.collator)
 
     def _accumulate_within_memory(self, step: Step, scale: float) -> Tensor:
         while True:
@@ -207,18 +193,6 @@ class Stepper:
         """Leave this process's gradient in the parameters, and return the sums behind `StepResult`."""
         device = self.model.device
         sums, weight = torch.zeros(5, device=device), step.total_weight or 1.0
-
-        def backward(outputs: Tensor, examples: Store, ids: Indices) -> None:
-            loss, counts = self.objective.loss(outputs, examples, ids)
-            sums[:3] += torch.cat([loss.detach()[None] / weight, counts])
-            # The loss that is reported is that of the labels alone.
-            if isinstance(examples, StoreWithEdits):
-                loss = loss + edit_loss(outputs[:, 0], examples.edits(), ids)
-            (loss / weight * scale).backward()
-
-        if self.features and len(examples := self.store.select(step.indices)):
-            ids = examples.response_ids()
-            backward(self.model.head.outputs(self.features[ids].to(device)), examples, ids)
         for number, batch in enumerate(batches):
             # Pieces that cannot be in memory together: get their outputs without a graph, find the loss's
             # gradient with respect to those, then run each piece again to pass that gradient on.
@@ -227,7 +201,9 @@ class Stepper:
                 held = [self._outputs(step, batch, number, piece).requires_grad_() for piece in early]
             with self._offloading:
                 outputs = self._outputs(step, batch, number, last)
-            backward(torch.cat([*held, outputs]), batch.examples, batch.ids)
+            loss, counts = self.objective.loss(torch.cat([*held, outputs]), batch.examples, batch.ids)
+            sums[:3] += torch.cat([loss.detach()[None] / weight, counts])
+            (loss / weight * scale).backward()
             for piece in early:
                 with self._offloading:
                     outputs = self._outputs(step, batch, number, piece)

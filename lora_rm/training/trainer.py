@@ -19,16 +19,18 @@ from lora_rm.model.overflow import overflow_advice
 from lora_rm.training.checkpoint import Checkpoint, Evaluation, Tensors, save_checkpoint
 from lora_rm.training.events import StopSignalled
 from lora_rm.training.folder import MetricsLog
+from lora_rm.training.forward import Features
+from lora_rm.training.hardening import harden
 from lora_rm.training.head_scale import best_factor, can_fit_scale, scaled, starting_factor
-from lora_rm.training.head_stage import HeadStart, has_constant_features, steps_can_use_features
 from lora_rm.training.monitor import Monitor
 from lora_rm.training.objective import Objective
-from lora_rm.training.optimizer import Schedule, peak_rate, set_weights, update_average, using_weights
+from lora_rm.training.optimizer import Schedule, peak_rate, set_weights, using_weights
 from lora_rm.training.origin import Origin
 from lora_rm.training.outputs import Outputs
 from lora_rm.training.resume import how_to_resume, how_to_train_again
 from lora_rm.training.step import Stepper
-from lora_rm.training.validation import Validator, selection_loss
+from lora_rm.training.validation import TRIAL_SHARE, Validator, selection_loss
+from lora_rm.training.warm_start import WarmStart
 
 logger = logging.getLogger(__name__)
 
@@ -57,27 +59,33 @@ class Trainer:
         self.validator = Validator(config, data, self.schedule)
         self.outputs = Outputs(config, processes, data, model, state, origin, self.validator, objective)
         self.log = MetricsLog()
-        self.average: Tensors = {}
-        self._starting_factor = starting_factor(model, objective, config, data)
+        self._features: Features | None = None
+        """The warm start's, in a run without steps."""
+        self._starting_factor = starting_factor(model, objective, config, data, self.schedule.total_steps)
         self._skipped_in_a_row = 0
 
-    def run(self, head: HeadStart | None = None) -> dict[str, Any]:
-        """Train to the end, from the head's stage or else from what `restore` took. Return the summary."""
+    def run(self, start: WarmStart | None = None) -> dict[str, Any]:
+        """Train to the end, from the warm start or else from what `restore` took. Return the summary."""
         state, processes = self.state, self.monitor.processes
         with self.log.open(self.folder, self.config, state.metrics_bytes, processes.is_main):
-            if head:
-                self._begin(head)
+            if start:
+                self._begin(start)
+            if not self.schedule.total_steps:  # There is no progress to save.
+                state.ended_by, state.progress = "schedule", 1.0
+                return self._finish()
             try:
-                self._keep_constant_features()
                 self._measure_best_again()
                 self._loop()
+                if state.totals.skipped_steps == state.step:
+                    raise self._diverged()
+                self.save(with_adapter=False)
+                return self._finish()
             except StopSignalled:
                 self.save()
                 raise TrainingError(
                     f"Stopped and saved at step {state.step} of {self.schedule.total_steps}. "
                     + how_to_resume(self.config, processes.size)
                 ) from None
-            return self._finish()
 
     def _loop(self) -> None:
         state, every = self.state, self.config.train.save_every
@@ -92,23 +100,23 @@ class Trainer:
                 self.save()
                 saved_at = state.totals.seconds
 
-    def _begin(self, head: HeadStart) -> None:
-        """Evaluate what the head's stage left. One pass serves for the head before and after its fit."""
-        self.state.warm_start, self.stepper.features = head.fit, head.features
-        if head.fit or has_constant_features(self.model):
-            self._keep_held_out_features()
-        # Weights that the user's own loss, or hardening, never touched are not the model that was asked for.
-        may_win = not (callable(self.config.loss.kind) or self.config.train.hardening)
-        with using_weights(self.stepper.parameters, head.unfitted):
-            self._evaluate("initial", competes=may_win and self.model.has_stored_head)
-        if not head.fit:
-            return
-        self._evaluate("warm_start", competes=may_win)
-        if self._starting_factor < 1:
+    def _begin(self, start: WarmStart) -> None:
+        """Evaluate what the steps start from, unless that is a random head."""
+        self.state.warm_start, has_steps = start.fit, bool(self.schedule.total_steps)
+        if not has_steps:
+            self._features = start.features
+        if self.data.is_cross_validated and start.features and start.unseen_outputs:
+            change = start.unseen_outputs.values - self.model.head.outputs_on_host(start.features.values)
+            self.validator.cross_validate(
+                self.data.train, start.features, Features(start.features.ids, change)
+            )
+        elif start.fit or self.model.has_stored_head:
+            # Weights that the user's own loss never touched are not the model that was asked for.
+            may_win = not (callable(self.config.loss.kind) and has_steps)
+            self._evaluate("warm_start" if start.fit else "initial", competes=may_win)
+        if start.fit and has_steps:
             set_weights(self.stepper.parameters, self._scaled(self._starting_factor))
-        if not has_constant_features(self.model):
-            self.validator.features = None
-        self.save()
+            self.save()
 
     def restore(self, tensors: dict[str, Tensors]) -> None:
         """Take over what `save` wrote."""
@@ -118,7 +126,6 @@ class Trainer:
                 "Give the freeze.policy that it began with."
             )
         self.stepper.restore(tensors, self.state.memory)
-        self.average = tensors.get("average", {})
         if self.data.eval:
             self.validator.restore(tensors)
         else:
@@ -133,24 +140,6 @@ class Trainer:
                 readout = self.outputs.use_readout(self.stepper.parameters)
                 validator.best_values = validator.values(self.monitor.forward(), readout)
             best.update(without_nan(validator.figures(validator.best_values, readout)))
-
-    def _keep_constant_features(self) -> None:
-        if self.state.ended_by or not has_constant_features(self.model):
-            return
-        self._keep_held_out_features()
-        forward = self.monitor.forward()
-        if not self.stepper.features and steps_can_use_features(forward, self.schedule, self.config):
-            with self.monitor.timing_the_warm_start():
-                self.stepper.features = forward.features(self.data.train, "Reading the data")
-
-    def _keep_held_out_features(self) -> None:
-        store, forward, totals = self.data.eval, self.monitor.forward(), self.state.totals
-        if store and not self.validator.features and forward.can_keep_features(store):
-            started = self.monitor.seconds()
-            self.validator.features = forward.features(store, "Evaluating")
-            seconds = self.monitor.seconds() - started
-            totals.eval_seconds += seconds
-            totals.last_eval_seconds = 0.0 if has_constant_features(self.model) else seconds
 
     def _take_step(self, step: Step) -> None:
         state, totals, settings = self.state, self.state.totals, self.config.train
@@ -172,9 +161,6 @@ class Trainer:
         else:
             self._skipped_in_a_row = 0
             totals.recent = [*totals.recent, (result.loss, result.correct, result.decided)][-_RECENT_STEPS:]
-            if settings.ema_decay:
-                updates = state.step - totals.skipped_steps
-                update_average(self.average, self.stepper.parameters, settings.ema_decay, updates)
         seconds = self.monitor.seconds() - started
         totals.step_seconds += seconds
 
@@ -203,6 +189,9 @@ class Trainer:
             state.ended_by = "early_stopping"
             patience = self.config.train.early_stopping
             logger.info("Stopping early at step %d: no new best in %d evaluations.", state.step, patience)
+        has_had_its_trial = self.config.train.is_open_ended and state.progress >= TRIAL_SHARE - 1e-9
+        if has_had_its_trial and not state.ended_by and state.best and not state.best["step"]:
+            state.ended_by = "no_gain"
         if state.best is state.latest and not state.ended_by:
             self.outputs.write_adapter_so_far(self._result)
         self.monitor.act_on_requests()
@@ -212,25 +201,25 @@ class Trainer:
         if self.data.eval is None:
             return
         state, validator, started = self.state, self.validator, self.monitor.seconds()
-        with using_weights(self.stepper.parameters, self.average):
-            readout = self.outputs.use_readout(self.stepper.parameters)
-            values = validator.values(self.monitor.forward(), readout)
-            weights: Mapping[str, Tensor] = self.stepper.parameters
-            described: dict[str, Any] = {"stage": stage}
-            was_scaled_down = stage == "training" and state.warm_start and self._starting_factor < 1
-            if was_scaled_down and can_fit_scale(self.config, self.data):
-                factor = best_factor(partial(self._held_out_loss, values), len(self.data.eval.examples()))
-                described["head_scale"] = factor
-                weights, values = self._scaled(factor), values * factor
-                readout = self.outputs.use_readout(weights)
-            seconds = self.monitor.seconds() - started
-            line = self._line("eval", described | validator.figures(values, readout))
-            is_best = competes and validator.is_better(line, state.best)
-            if is_best:
-                validator.keep_best(weights, values)
+        readout = self.outputs.use_readout(self.stepper.parameters)
+        values = validator.values(self.monitor.forward(), readout)
+        weights: Mapping[str, Tensor] = self.stepper.parameters
+        described: dict[str, Any] = {"stage": stage}
+        was_scaled_down = stage == "training" and state.warm_start and self._starting_factor < 1
+        if was_scaled_down and can_fit_scale(self.config, self.data):
+            factor = best_factor(partial(self._held_out_loss, values), len(self.data.eval.examples()))
+            described["head_scale"] = factor
+            weights, values = self._scaled(factor), values * factor
+            readout = self.outputs.use_readout(weights)
+        seconds = self.monitor.seconds() - started
+        line = self._line("eval", described | validator.figures(values, readout))
+        is_best = competes and validator.is_better(line, state.best)
+        if is_best:
+            validator.keep_best(weights, values)
+        if competes:
+            validator.offer_to_halves(values, readout)
         state.totals.eval_seconds += seconds
-        if not validator.features:
-            state.totals.last_eval_seconds = seconds
+        state.totals.last_eval_seconds = seconds
         state.evaluations.append(Evaluation(line, is_best, state.progress, state.totals.step_seconds))
         self.log.write(line)
         self.monitor.emit("eval", line)
@@ -241,7 +230,7 @@ class Trainer:
 
         def write() -> None:
             self.state.metrics_bytes = self.log.size()
-            tensors = {**self.stepper.tensors(), "average": self.average, **self.validator.tensors()}
+            tensors = {**self.stepper.tensors(), **self.validator.tensors()}
             save_checkpoint(self.folder / CHECKPOINTS, Checkpoint(self.state, tensors))
 
         self.monitor.processes.from_main(write)
@@ -251,17 +240,30 @@ class Trainer:
 
     def _finish(self) -> dict[str, Any]:
         """Leave the result in the model and on the disk."""
-        if self.state.totals.skipped_steps == self.state.step:
-            raise self._diverged()
-        self.save(with_adapter=False)
-        set_weights(self.stepper.parameters, self.outputs.write_adapter(self._result))
+        parameters = self.stepper.parameters
+        with using_weights(parameters, self._result):
+            self.outputs.use_readout(parameters)
+            self.outputs.check_result()
+            weights = self._result | self._hardened_head()
+        set_weights(parameters, self.outputs.write_adapter(weights))
         self.monitor.seconds()
         return self.outputs.write_summary_and_report()
+
+    def _hardened_head(self) -> Tensors:
+        if not self.config.train.hardening:
+            return {}
+        head, train, started = self.model.head, self.data.train, self.monitor.seconds()
+        hardened = harden(self.monitor.forward(), train, self.config, self._features)
+        if hardened is None:
+            return {}
+        self.validator.add_unseen_change(train, hardened.unseen_change)
+        self.state.hardening = {**hardened.figures, "seconds": self.monitor.seconds() - started}
+        return {f"{head.layer_name}.weight": head.weight.detach().cpu() + hardened.change}
 
     @property
     def _result(self) -> Tensors:
         """The weights that the run gives if it ends now. Empty where they are those in the model."""
-        return self.validator.best_weights or self.average
+        return self.validator.best_weights
 
     def _scaled(self, factor: float) -> Tensors:
         return scaled(self.stepper.parameters, self.model, self.stepper.objective, factor)

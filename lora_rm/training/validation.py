@@ -11,7 +11,7 @@ from torch import Tensor
 from lora_rm.artifacts.readout import Readout
 from lora_rm.config.schema import Config
 from lora_rm.config.train import TrainSettings
-from lora_rm.data.examples import Mask
+from lora_rm.data.examples import Indices, Mask, positions_in
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import ConfigError, suggest
 from lora_rm.evaluation.figures import measure_set
@@ -19,13 +19,16 @@ from lora_rm.evaluation.sets import JudgmentSet, all_pairs, judgment_sets
 from lora_rm.figures import PAIRS, Json
 from lora_rm.losses import Targets
 from lora_rm.metrics import mean
-from lora_rm.training.checkpoint import RunState, Tensors
+from lora_rm.training.checkpoint import Evaluation, RunState, Tensors
+from lora_rm.training.cross_fitting import CrossFitting
 from lora_rm.training.forward import Features, Forward
 from lora_rm.training.optimizer import Schedule, copy_weights
 
 _MOST_EVALUATIONS = 10
 _SHARE_OF_TRAINING_TIME = 0.1
 _STEP_COST_IN_FORWARD_PASSES = 2.5
+TRIAL_SHARE = 1 / 3
+"""Of a run whose length was left open: the adapters get this long to beat what they started from."""
 
 
 def check_validation(settings: TrainSettings, store: Store | None) -> None:
@@ -66,6 +69,10 @@ def _accuracies(source: Json) -> list[float | None]:
     return [each[each["metric"]] for each in source.get("labels", ())] or [source["accuracy"]]
 
 
+def _outputs(values: Tensor, readout: Readout) -> Tensor:
+    return values[:, 1:] if readout.attributes else values
+
+
 def _stored(judged: JudgmentSet[Store], is_result: bool) -> Json:
     if is_result:
         return measure_set(judged).whole_json()
@@ -76,13 +83,16 @@ class Validator:
     """Measures the held-out data, and holds the best weights so far with the rewards that they gave."""
 
     def __init__(self, config: Config, data: PreparedData, schedule: Schedule) -> None:
-        self.features: Features | None = None
-        """While they are set, the backbone is not run."""
+        self._features: Tensor | None = None
+        self._unseen_change: Tensor | None = None
         self.best_weights: Tensors = {}
         self.best_values: Tensor | None = None
         self._store, self._schedule = data.eval, schedule
         self._settings, self._length_penalty = config.train, config.loss.length_penalty
-        self.evaluations = self._count_evaluations(data.train, data.eval) if data.eval else 0
+        self._cross_fitting = CrossFitting(data.eval, config.train.best_source)
+        self.evaluations = 0
+        if data.eval and schedule.total_steps:
+            self.evaluations = self._count_evaluations(data.train, data.eval)
 
     def _count_evaluations(self, train: Store, held_out: Store) -> int:
         """From counts of tokens, not from clocks, so that a run can be repeated."""
@@ -92,16 +102,18 @@ class Validator:
         affordable = int(training * _SHARE_OF_TRAINING_TIME / int(held_out.lengths.sum()))
         # Evaluate often enough that early stopping can trigger before the last step.
         needed = 3 * (self._settings.early_stopping + 1) if self._settings.early_stopping else 1
+        if self._settings.is_open_ended:
+            needed = max(needed, round(1 / TRIAL_SHARE))
         return max(min(affordable, _MOST_EVALUATIONS), needed)
 
     def is_due(self, state: RunState) -> bool:
-        if not self.evaluations or (state.latest and state.latest["step"] == state.step):
+        if not (self.evaluations and state.step) or (state.latest and state.latest["step"] == state.step):
             return False
-        if state.ended_by or not state.evaluations:
+        if state.ended_by:
             return True
         if self._settings.eval_every:
             return state.step % self._settings.eval_every == 0
-        previous = state.evaluations[-1]
+        previous = state.evaluations[-1] if state.evaluations else Evaluation({}, False, 0.0, 0.0)
         last, now = (int(share * self.evaluations + 1e-9) for share in (previous.progress, state.progress))
         # A deadline can cut a run to a small part of the steps that the count was made for.
         trained_since = state.totals.step_seconds - previous.step_seconds
@@ -112,23 +124,48 @@ class Validator:
     def values(self, forward: Forward, readout: Readout) -> Tensor:
         """(held-out response ids, columns): the reward, then each attribute's raw output."""
         assert self._store is not None
-        head, ids = forward.model.head, self._store.by_prompt().response_ids()
-        if self.features:
-            features = self.features[np.arange(len(ids))]
-            outputs = torch.stack([features @ weight for weight in head.weight.detach().cpu()], dim=1)
-        else:
-            outputs = torch.empty(len(ids), head.size)
-            outputs[ids] = torch.cat(list(forward.chunks(self._store, ids, "Evaluating")))
+        features, ids = self._features, self._store.by_prompt().response_ids()
+        if self._schedule.total_steps:
+            outputs = forward.outputs(self._store, ids, "Evaluating")[np.argsort(ids)]
+        else:  # The backbone never changes, so it is run once.
+            if features is None:
+                features = self._features = forward.features(self._store, ids, "Evaluating")[np.argsort(ids)]
+            outputs = forward.model.head.outputs_on_host(features)
         return torch.from_numpy(readout.values(outputs.double().numpy())).float()
 
-    def figures(self, values: Tensor, readout: Readout, *, unseen: Mask | None = None) -> Json:
+    def cross_validate(self, train: Store, features: Features, unseen_change: Features) -> None:
+        """Where the data is the training data: take its features, and what heads that never saw it give."""
+        ids = self._ids_in(train)
+        self._features, self._unseen_change = features[ids], unseen_change[ids]
+
+    def add_unseen_change(self, train: Store, change: Features) -> None:
+        if self._unseen_change is not None:
+            ids = self._ids_in(train)
+            is_known = np.isin(ids, change.ids)
+            self._unseen_change[torch.from_numpy(is_known)] += change[ids[is_known]]
+
+    def _ids_in(self, train: Store) -> Indices:
+        assert self._store is not None
+        return positions_in(train.responses["hash"], self._store.responses["hash"])
+
+    def correction(self, values: Tensor, readout: Readout) -> Tensor:
+        """What to add to the outputs behind a result's `values`, so that their labels had no say in them."""
+        if self._unseen_change is not None:
+            return self._unseen_change
+        best = values if self.best_values is None else self.best_values
+        return self._cross_fitting.correction(_outputs(best, readout), _outputs(values, readout))
+
+    def figures(
+        self, values: Tensor, readout: Readout, *, unseen: Mask | None = None, store: Store | None = None
+    ) -> Json:
         """As the log and the summary hold them: for all the held-out data and, under `sources`, for each.
 
         `unseen` is given for a run's result, and marks the judgments whose prompt was not trained on. Unless
         that is all, they get figures of their own. A result has intervals, and no length penalty.
         """
-        assert self._store is not None
-        store, table, is_result = self._store, values.double().numpy(), unseen is not None
+        store = store or self._store
+        assert store is not None
+        table, is_result = values.double().numpy(), unseen is not None
 
         def entries(part: Store) -> list[Json]:
             sets = [each for each in judgment_sets(part, table, readout) if each.subject != PAIRS]
@@ -172,14 +209,21 @@ class Validator:
             or selection_key(new, settings) < selection_key(best, settings)
         )
 
+    def offer_to_halves(self, values: Tensor, readout: Readout) -> None:
+        def key_on(half: Store) -> tuple[float, float]:
+            return selection_key(self.figures(values, readout, store=half), self._settings)
+
+        if self._settings.best_by != "last" and values.isfinite().all():
+            self._cross_fitting.offer(_outputs(values, readout), key_on)
+
     def keep_best(self, parameters: Mapping[str, Tensor], values: Tensor) -> None:
         self.best_weights, self.best_values = copy_weights(parameters), values
 
     def tensors(self) -> dict[str, Tensors]:
         held_out = {} if self.best_values is None else {"rewards": self.best_values.squeeze(1)}
-        return {"best": self.best_weights, "held_out": held_out}
+        return {"best": self.best_weights, "held_out": held_out, "halves": self._cross_fitting.picked}
 
     def restore(self, tensors: dict[str, Tensors]) -> None:
-        self.best_weights = tensors.get("best", {})
+        self.best_weights, self._cross_fitting.picked = tensors.get("best", {}), tensors.get("halves", {})
         if (values := tensors.get("held_out", {}).get("rewards")) is not None:
             self.best_values = values.reshape(len(values), -1)

@@ -1,143 +1,185 @@
-"""Start from the best linear head on the frozen backbone, which takes forward passes only."""
+"""The stage before the loop: choose a depth, and fit the head to the frozen backbone there."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lora_rm.config.schema import Config
 from lora_rm.config.train import LossSettings
 from lora_rm.data.examples import Floats, Indices, Kind, positions_in
-from lora_rm.data.store import Store
+from lora_rm.data.store import PreparedData, Store
+from lora_rm.errors import DataError
 from lora_rm.losses import Targets
 from lora_rm.metrics import mean
-from lora_rm.training.depth_curve import (
-    CURVE_SEQUENCES,
-    Curve,
-    choose_depth,
-    describe_curve,
-    lower_depths,
-    measure_curve,
-)
 from lora_rm.training.forward import Features, Forward
-from lora_rm.training.head_fit import HeadFit, fit_head
+from lora_rm.training.head_fit import HeadFit, fit_head, narrowed
 from lora_rm.training.objective import Objective
 from lora_rm.training.optimizer import Schedule
+from lora_rm.training.settings import USUAL_DEPTH, chooses_depth
 
 logger = logging.getLogger(__name__)
 
+SHARES_OF_BLOCKS = (0.5, USUAL_DEPTH, 0.7, 0.85)
+"""Beside all the blocks, the depths that are tried."""
+# Of summed loss, for a depth that is all the blocks away from the usual one. On few labels, which depth comes
+# out best is mostly luck, and this decides.
+_DEPTH_PRIOR = 20
+_SHARE_OF_DEADLINE = 1 / 3
 _FEWEST_EXAMPLES = 256
 _EXAMPLES_PER_SEQUENCE = 16
+MORE_WITHOUT_STEPS = 8
+"""Where the fit is the whole run, it reads this many times `train.warm_start_sequences`."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the warm start's pass through the backbone gives."""
+class WarmStart:
+    """What the stage found. The head itself is in the model, and its scales are in the objective."""
 
-    sample: Store
-    features: Features
-    curve: Curve
-
-
-def read_features(
-    forward: Forward,
-    schedule: Schedule,
-    objective: Objective,
-    config: Config,
-    out_of_time: Callable[[], bool],
-    *,
-    of_all_data: bool = False,
-    chooses_depth: bool = False,
-) -> Reading:
-    """Compute features and the depth curve while time lasts. Choosing a depth drops the blocks above it."""
-    # Features that are kept anyway cost nothing. Otherwise a short run gets a short warm start.
-    most_sequences = config.train.warm_start_sequences * (8 if of_all_data else 1)
-    most_examples = max(schedule.total_steps * schedule.batch_size, _FEWEST_EXAMPLES)
-    sample = _draw_sample(schedule, most_sequences, most_examples)
-    for_curve = _draw_sample(schedule, min(most_sequences, CURVE_SEQUENCES), most_examples)
-    ids = (schedule.store if of_all_data else sample).by_prompt().response_ids()
-    model, depths = forward.model, lower_depths(forward.model)
-    task = "Reading the data" if of_all_data else "Warm start"
-    read = partial(forward.features_by_depth, schedule.store, task=task, out_of_time=out_of_time)
-
-    # Any depth may be chosen. If there is no room for all of them, the curve gets a short pass of its own.
-    is_one_pass = not (chooses_depth and depths) or forward.has_room_for(len(ids) * (len(depths) + 1))
-    first = ids if is_one_pass else for_curve.by_prompt().response_ids()
-    found = read(first, depths=depths, lower_ids=first if chooses_depth else for_curve.response_ids())
-    for_curve = _covered(for_curve, found[len(model.blocks)])
-    fit = partial(_fit_outputs, sample=for_curve, objective=objective, settings=config.loss)
-    if curve := measure_curve(found, for_curve.response_ids(), fit, forward.processes, out_of_time):
-        logger.info("%s", describe_curve(curve))
-    if chooses_depth:
-        choose_depth(model, curve, len(for_curve.examples()))
-    if not is_one_pass:
-        found.clear()
-        found = read(ids, depths=(), lower_ids=ids[:0])
-    features = found[len(model.blocks)]
-    if (done := len(features.ids)) < len(ids):
-        logger.info("To keep to train.max_time, the warm start read %d of %d sequences.", done, len(ids))
-    return Reading(_covered(sample, features), features, curve)
+    fit: dict[str, Any] | None = None
+    """`warm_start` in the summary. None if no head was fitted."""
+    layers: int | float | None = None
+    """The value of `model.layers`, if it was the stage's to choose."""
+    features: Features | None = None
+    """Of the training responses that were read."""
+    unseen_outputs: Features | None = None
+    """For the same responses, from heads that never saw their prompts."""
 
 
 def warm_start(
-    forward: Forward, reading: Reading, objective: Objective, config: Config
-) -> dict[str, Any] | None:
-    """Set the model's linear head and describe the fit, or say why the head stays as it is."""
-    sample, ids = reading.sample, reading.sample.response_ids()
-    values = reading.features[ids].double().numpy()
-    if not np.isfinite(values).all():
+    forward: Forward,
+    schedule: Schedule,
+    objective: Objective,
+    data: PreparedData,
+    request: Config,
+    seconds: Callable[[], float],
+) -> WarmStart:
+    """A new head is fitted. A trained one is kept, and only the labels' scales are fitted to it."""
+    model, settings, store = forward.model, request.train, data.train
+    if model.has_stored_head and objective.parameters:
+        _calibrate_stored_head(forward, schedule, objective)
+    if model.has_stored_head or not settings.warm_start:
+        return WarmStart()
+
+    end = np.inf
+    if settings.max_time and not data.is_cross_validated:
+        end = seconds() + settings.max_time * _SHARE_OF_DEADLINE
+
+    def read(ids: Indices, depths: list[int]) -> Tensor:
+        return forward.features_by_depth(store, ids, "Warm start", depths, lambda: seconds() > end)
+
+    # A short run gets a short warm start.
+    examples = max(schedule.total_steps * schedule.batch_size, _FEWEST_EXAMPLES)
+    if schedule.total_steps:
+        sample = first = _draw_sample(schedule, settings.warm_start_sequences, examples)
+    else:
+        first = _draw_sample(schedule, settings.warm_start_sequences)
+        sample = _draw_sample(schedule, settings.warm_start_sequences * MORE_WITHOUT_STEPS)
+    count, ids = len(model.blocks), first.by_prompt().response_ids()
+    chooses = model.head.is_linear and chooses_depth(request)
+    depths = sorted({round(share * count) for share in SHARES_OF_BLOCKS} - {0, count}) if chooses else []
+    by_depth = read(ids, depths)
+    found = {
+        depth: Features(ids[: len(by_depth)], by_depth[:, at]) for at, depth in enumerate([*depths, count])
+    }
+
+    curve: list[dict[str, Any]] = []
+    if depths:
+        first = _covered(first, found[count])
+        curve = forward.processes.from_main(lambda: _depth_curve(found, first, objective, request.loss))
+        if (depth := best_depth(curve, len(first.examples()), count)) < count:
+            logger.info("Keeping the lowest %d of %d blocks, where the head reads best.", depth, count)
+            model.keep_blocks(depth)
+
+    features = found[len(model.blocks)]
+    wanted = (store if data.is_cross_validated else sample).by_prompt().response_ids()
+    rest = wanted[~np.isin(wanted, features.ids)]
+    if len(rest) and seconds() <= end:
+        more = read(rest, [])[:, 0]
+        features = Features(np.append(features.ids, rest[: len(more)]), torch.cat([features.values, more]))
+
+    layers = (model.config.model.layers or 1.0) if chooses else None
+    if not features.values.isfinite().all():
         logger.warning("No warm start: features are not finite.")
-        return None
-    head, fits = forward.model.head, []
-    outputs = torch.zeros(len(ids), head.size)
-    for output in range(head.size):
-        column = output + bool(objective.attributes)
-        fit = forward.processes.from_main(
-            partial(_fit_column, values, sample, ids, objective, column, config.loss)
+    elif fitted := _set_head(forward, features, _covered(sample, features), objective, request.loss):
+        return WarmStart(fitted[0] | {"depths": curve}, layers, features, fitted[1])
+    if not schedule.total_steps:
+        raise DataError(
+            "The head could not be fitted, and there are no steps to train it. Set train.epochs=1."
         )
+    return WarmStart(layers=layers)
+
+
+def best_depth(curve: list[dict[str, Any]], examples: int, blocks: int) -> int:
+    def cost(point: dict[str, Any]) -> float:
+        return float(examples * point["loss"] + _DEPTH_PRIOR * abs(point["layers"] / blocks - USUAL_DEPTH))
+
+    return int(min(curve, key=cost)["layers"]) if curve else blocks
+
+
+def _depth_curve(
+    found: dict[int, Features], sample: Store, objective: Objective, settings: LossSettings
+) -> list[dict[str, Any]]:
+    """For each depth, from the lowest: `layers`, and the cross-validated `loss` and `accuracy`."""
+    curve = []
+    for depth, features in found.items():
+        if not features.values.isfinite().all():
+            continue
+        values = narrowed(features.values.numpy())
+        fits = (
+            _fit_column(values, sample, features.ids, objective, each, settings)
+            for each in _columns(objective)
+        )
+        if fitted := [fit for fit in fits if fit]:
+            curve.append({"layers": depth, **_means(fitted, "loss", "accuracy")})
+    return curve
+
+
+def _set_head(
+    forward: Forward, features: Features, sample: Store, objective: Objective, settings: LossSettings
+) -> tuple[dict[str, Any], Features] | None:
+    """Return the fit's description, and the cross-validated outputs."""
+    head, ids, values = forward.model.head, features.ids, features.values.double().numpy()
+    outputs, fits = head.outputs_on_host(features.values), []
+    found = forward.processes.from_main(
+        lambda: [_fit_column(values, sample, ids, objective, each, settings) for each in _columns(objective)]
+    )
+    for output, fit in enumerate(found):
         if fit is None:
             which = f" for {objective.attributes[output]}" if objective.attributes else ""
             logger.warning("No warm start%s: there are too few records to cross-validate.", which)
             continue
         with torch.no_grad():
             head.weight[output].copy_(torch.from_numpy(fit.weight))
-        outputs[:, output] = torch.from_numpy(fit.outputs[: len(ids)])
+        outputs[:, output] = torch.from_numpy(fit.unseen_outputs(values))
         fits.append(fit)
     if not fits:
         return None
     if objective.parameters:
         objective.calibrate(outputs, sample, ids)
-    found = {
-        name: mean([getattr(fit, name) for fit in fits]) for name in ("regularization", "loss", "accuracy")
-    }
-    right = "" if objective.parameters else f"accuracy {found['accuracy']:.3f}, "
-    logger.info(
-        "Warm start: fitted the head on %d %s; cross-validated %sloss %.3f.",
-        *(len(sample.examples()), sample.noun, right, found["loss"]),
-    )
-    return {"comparisons": len(sample.examples()), "sequences": len(ids), **found, "depths": reading.curve}
+    sizes = {"comparisons": len(sample.examples()), "sequences": len(ids)}
+    return sizes | _means(fits, "regularization", "loss", "accuracy"), Features(ids, outputs)
 
 
-def calibrate_stored_head(forward: Forward, schedule: Schedule, objective: Objective) -> None:
+def _columns(objective: Objective) -> list[int]:
+    """Of the judgments: one for each of the head's outputs."""
+    return list(range(1, len(objective.attributes) + 1)) or [0]
+
+
+def _means(fits: list[HeadFit], *names: str) -> dict[str, Any]:
+    return {name: mean([getattr(fit, name) for fit in fits]) for name in names}
+
+
+def _calibrate_stored_head(forward: Forward, schedule: Schedule, objective: Objective) -> None:
     """Put the labels' scales where a trained head's outputs are, or the first steps would move the head."""
     sample = _draw_sample(schedule, _FEWEST_EXAMPLES, _FEWEST_EXAMPLES)
     ids = sample.by_prompt().response_ids()
-    if (outputs := torch.cat(list(forward.chunks(sample, ids, "Calibrating")))).isfinite().all():
+    if (outputs := forward.outputs(sample, ids, "Calibrating")).isfinite().all():
         objective.calibrate(outputs, sample, ids)
-
-
-def _fit_outputs(
-    features: Floats, sample: Store, objective: Objective, settings: LossSettings
-) -> list[HeadFit]:
-    columns = range(1, len(objective.attributes) + 1) or [0]
-    fits = (
-        _fit_column(features, sample, sample.response_ids(), objective, each, settings) for each in columns
-    )
-    return [fit for fit in fits if fit]
 
 
 def _fit_column(
@@ -167,7 +209,7 @@ def _fit_column(
     return fit_head(np.vstack([features, *means]), targets, groups, settings, is_rating)
 
 
-def _draw_sample(schedule: Schedule, most_sequences: int, most_examples: int) -> Store:
+def _draw_sample(schedule: Schedule, most_sequences: int, most_examples: float = np.inf) -> Store:
     """The examples of the first steps, which are shuffled and mix the sources as training does."""
     store, most_examples = schedule.store, min(most_examples, most_sequences * _EXAMPLES_PER_SEQUENCE)
     seen: set[int] = set()

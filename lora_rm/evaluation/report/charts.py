@@ -81,10 +81,7 @@ def training_curves(run_folder: Path | None, readout: Readout) -> list[Chart]:
         # With labels, a step's accuracy is of the few comparisons that they imply.
         training = _points(steps, "accuracy") if kind == "comparison" and not readout.scales else []
         curves[metric.title] = training, [points for each, points in held_out.items() if each.kind == kind]
-    has_jump = sum(line["step"] == 0 for line in evaluations) > 1
-    remark = " The jump at step 0 is the head's warm start." if has_jump else ""
-    if kept is not None:
-        remark += f" The weights of step {kept:,} were kept."
+    remark = "" if kept is None else f" The weights of step {kept:,} were kept."
     return [_curve(name, *lines, kept, remark) for name, lines in curves.items() if lines[0] or any(lines[1])]
 
 

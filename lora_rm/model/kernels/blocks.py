@@ -30,14 +30,14 @@ class BlockRunner:
     which sends the backward pass through frozen blocks.
     """
 
-    def __init__(self, block: nn.Module, is_narrowed: bool) -> None:
+    def __init__(self, block: nn.Module) -> None:
         self.recompute = False
         self._forward: Callable[..., Any] = block.forward
-        self._narrowed = [
-            module
-            for name, module in block.named_modules()
-            if is_narrowed and name.rpartition(".")[2] in _SCORED_ONLY
-        ]
+        self._narrowed: list[nn.Module] = []
+
+    def narrow(self, block: nn.Module) -> None:
+        named = block.named_modules()
+        self._narrowed = [module for name, module in named if name.rpartition(".")[2] in _SCORED_ONLY]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():

@@ -86,7 +86,9 @@ def _forward_in_fp32(
 
 
 def add_block_runners(blocks: nn.ModuleList, *, narrow_last: bool) -> list[BlockRunner]:
-    runners = [BlockRunner(block, narrow_last and block is blocks[-1]) for block in blocks]
+    runners = [BlockRunner(block) for block in blocks]
+    if narrow_last:
+        runners[-1].narrow(blocks[-1])
     for block, runner in zip(blocks, runners, strict=True):
         _replace_forward(block, runner)
     return runners
