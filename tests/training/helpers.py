@@ -19,8 +19,10 @@ QUICK = {
     "train.max_steps": 6,
     "train.learning_rate": 3e-3,
     "train.head_learning_rate": 0.02,
+    "train.hardening": False,
 }
-"""The default path, with 4-bit weights and the warm start, in few steps."""
+"""Few steps with 4-bit weights, at a depth that the run chooses. Hardening would double the time."""
+HARDENED = {"train.hardening": True}
 COLD = {"train.warm_start": False}
 """For a test of what the steps learn, since the warm start leaves them little on this data."""
 SAVING = {"train.save_every": 2, "train.eval_every": 2}
@@ -105,7 +107,7 @@ def history(folder):
 
 
 def final_tensors(folder):
-    """The adapter, and the last checkpoint's weights, optimizer state and average."""
+    """The adapter, and the last checkpoint's weights and optimizer state."""
     last = max((folder / "checkpoints").glob("step-*"))
     return load_file(folder / "adapter/adapter_model.safetensors") | load_file(last / "tensors.safetensors")
 
