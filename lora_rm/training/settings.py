@@ -7,7 +7,7 @@ from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData
 from lora_rm.model.depth import can_cut
 from lora_rm.model.reward_model import RewardModel
-from lora_rm.text.pretrained import read_pretrained_config, sft_adapter
+from lora_rm.text.pretrained import is_bidirectional, read_pretrained_config, sft_adapter
 
 LOW_RATE = 2e-4
 """The most that is chosen for a trained head, or where nothing else trains."""
@@ -28,8 +28,11 @@ def fits_new_head(request: Config) -> bool:
 
 
 def may_skip_steps(request: Config) -> bool:
-    """Whether the warm start may be the whole run."""
-    return request.leaves_steps_open() and fits_new_head(request)
+    """Whether the warm start may be the whole run. An encoder's frozen features say too little for that."""
+    if not (request.leaves_steps_open() and fits_new_head(request)):
+        return False
+    is_asked_for = request.train.epochs == 0 or request.freeze.policy == "backbone"
+    return is_asked_for or not is_bidirectional(read_pretrained_config(request.model))
 
 
 def with_length(request: Config, data: PreparedData) -> Config:

@@ -27,7 +27,7 @@ from lora_rm.training.optimizer import Schedule, copy_weights
 _MOST_EVALUATIONS = 10
 _SHARE_OF_TRAINING_TIME = 0.1
 _STEP_COST_IN_FORWARD_PASSES = 2.5
-TRIAL_SHARE = 1 / 3
+TRIAL_SHARE = 1 / 2
 """Of a run whose length was left open: the adapters get this long to beat what they started from."""
 
 
