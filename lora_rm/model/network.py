@@ -113,7 +113,7 @@ class RewardNetwork(nn.Module):
 
     def features_by_depth(self, batch: Batch, depths: Sequence[int]) -> Tensor:
         """(sequences, len(depths) + 1, width): `features` with `model.layers` at each depth, then as is."""
-        if not depths:
+        if not (depths or self.head.is_linear):
             return self.features(batch)[:, None]
         after_blocks = layers_after_blocks(self.transformer, self.architecture.blocks_name)
 
@@ -126,6 +126,8 @@ class RewardNetwork(nn.Module):
         def compute(part: Batch) -> Tensor:
             pooled: list[Tensor] = []
             with ExitStack() as hooks:
+                # A depth then rounds alike whether it is chosen or given, so config.yaml repeats the run.
+                hooks.enter_context(self._runners[-1].whole())
                 for depth in depths:
                     hooks.enter_context(
                         self.blocks[depth - 1].register_forward_hook(partial(read, pooled, part))

@@ -1,7 +1,7 @@
 """How a block is run: recomputed in the backward pass or not, and in the last block, for which tokens."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +38,14 @@ class BlockRunner:
     def narrow(self, block: nn.Module) -> None:
         named = block.named_modules()
         self._narrowed = [module for name, module in named if name.rpartition(".")[2] in _SCORED_ONLY]
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        narrowed, self._narrowed = self._narrowed, []
+        try:
+            yield
+        finally:
+            self._narrowed = narrowed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
