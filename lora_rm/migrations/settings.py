@@ -19,7 +19,7 @@ def migrate_settings(stored: dict[str, Any], version: int, where: object) -> dic
         return stored
     stored = _with_todays_names(stored)
     if _is_of_a_run(stored):
-        former: list[tuple[str, str, object]] = [("train", "hardening", False)]
+        former = [("train", "hardening", "false")]  # A file's values are still text here.
         if version < 5:
             former.append(("data", "empty_responses", "skip"))
         for section, key, value in former:
@@ -40,8 +40,9 @@ def migrate_run_settings(stored: dict[str, Any], version: int) -> dict[str, Any]
         stored["data"].setdefault("lower_is_better", [])
         stored["model"].setdefault("quantize_experts", False)
         stored["train"].setdefault("rescale_head", False)
-        if stored["freeze"].get("policy") == "backbone":
-            stored["model"].setdefault("layers", 1.0)
+        stored["model"].setdefault("layers", 1.0)
+        if stored["freeze"].get("policy") != "backbone":  # No other run chose its depth.
+            stored["model"]["layers"] = stored["model"]["layers"] or 1.0
     return stored
 
 

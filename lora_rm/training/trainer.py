@@ -140,6 +140,7 @@ class Trainer:
                 readout = self.outputs.use_readout(self.stepper.parameters)
                 validator.best_values = validator.values(self.monitor.forward(), readout)
             best.update(without_nan(validator.figures(validator.best_values, readout)))
+            validator.offer_to_halves(validator.best_values, readout)
 
     def _take_step(self, step: Step) -> None:
         state, totals, settings = self.state, self.state.totals, self.config.train
