@@ -15,11 +15,11 @@ from lora_rm.artifacts.run_folder import CORRECTIONS
 from lora_rm.data.examples import Floats
 from lora_rm.errors import ModelError
 from lora_rm.files import atomic_file
-from lora_rm.records import Conversation, digest, text_of
+from lora_rm.records import Conversation, digest
 
 
 def _keys(conversations: Sequence[Conversation]) -> list[int]:
-    return [digest([text_of(each.prompt), text_of(each.response)]) for each in conversations]
+    return [digest([each.prompt, each.response, dict(each.template_kwargs)]) for each in conversations]
 
 
 def write_corrections(
