@@ -20,7 +20,8 @@ _NOT_FOR_TRAINER = (
 _ABOUT_STEPS = (
     *("lora.", "freeze.layers", "freeze.patterns", "freeze.train_norms", "model.new_tokens", "loss.kind"),
     *("train.max_steps", "train.batch_size", "train.learning_rate", "train.head_learning_rate"),
-    *("train.eval_every", "train.early_stopping"),
+    *("train.schedule", "train.warmup", "train.betas", "train.weight_decay", "train.max_grad_norm"),
+    *("train.eval_every", "train.early_stopping", "train.best_by"),
 )
 
 
