@@ -3,11 +3,14 @@
 import itertools
 import json
 import signal
+from random import Random
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import lora_rm
 from lora_rm.training.run import train
 from tests.tiny import PAIRS, make_backbone
 
@@ -49,6 +52,34 @@ def rated(high, low):
     return [{"prompt": p, "response": text, "rating": high if good else low} for p, text, good in _SIDES]
 
 
+RUBRIC = {"data.columns.attributes": ["right", "long"]}
+KINDS = {
+    "pairs": (PAIRS, {}),
+    "thumbs": (THUMBS, {}),
+    "ratings": (rated(5, 1), {}),
+    "attributes": (ATTRIBUTES, RUBRIC),
+}
+"""For each kind of label, rows and the settings that read them."""
+
+
+def coin_flips(kind, seed):
+    """Labels that say nothing, and so few that a head 32 wide can learn many by heart."""
+    random = Random(seed)
+
+    def text():
+        return "".join(random.choices("abcdefghijklmnopqrstuvwxyz ", k=12))
+
+    def row():
+        if kind == "pairs":
+            return {"chosen": text(), "rejected": text()}
+        if kind == "thumbs":
+            return {"completion": text(), "label": random.random() < 0.5}
+        names = ["rating"] if kind == "ratings" else RUBRIC["data.columns.attributes"]
+        return {"response": text(), **{name: random.randint(1, 5) for name in names}}
+
+    return [{"prompt": text(), **row()} for _ in range(40)]
+
+
 def mixed_sources():
     """Pairs with margins, weights, soft labels and ties, and two rankings of four."""
     extras = [{}, {"margin": 0.5}, {"weight": 2.5}, {"probability": 0.7}, {"probability": 0.5}]
@@ -78,6 +109,16 @@ def run(backbone, data, folder, settings=None, **options):
     return train(model=backbone, data=data, output=folder, settings=QUICK | (settings or {}), **options)
 
 
+def fit(backbone, data, folder, settings=None, **options):
+    """With no setting but those given."""
+    return train(model=backbone, data=data, output=folder, settings=settings, **options)
+
+
+def rewards_of(model, pairs=PAIRS):
+    """(pairs, 2): of the chosen response, and of the rejected one."""
+    return np.array([row["rewards"] for row in lora_rm.score(model, pairs)])
+
+
 class Crash(Exception):
     pass
 
@@ -95,6 +136,10 @@ def terminate_at(kind, step):
     return lambda event: (event.kind, event.step) == (kind, step) and signal.raise_signal(signal.SIGTERM)
 
 
+def terminate_in(task):
+    return lambda event: event.metrics.get("task") == task and signal.raise_signal(signal.SIGTERM)
+
+
 def lines(folder, split=None):
     found = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
     return [line for line in found if split in (None, line["split"])]
@@ -107,9 +152,11 @@ def history(folder):
 
 
 def final_tensors(folder):
-    """The adapter, and the last checkpoint's weights and optimizer state."""
-    last = max((folder / "checkpoints").glob("step-*"))
-    return load_file(folder / "adapter/adapter_model.safetensors") | load_file(last / "tensors.safetensors")
+    """The adapter and, if there were steps, the last checkpoint's weights and optimizer state."""
+    tensors = load_file(folder / "adapter/adapter_model.safetensors")
+    if checkpoints := list(folder.glob("checkpoints/step-*")):
+        tensors |= load_file(max(checkpoints) / "tensors.safetensors")
+    return tensors
 
 
 def assert_identical(folder, reference):

@@ -33,12 +33,11 @@ def test_a_wider_backbone_gets_a_lower_rate(width, rate):
     [
         ({}, 2e-3),
         ({"learning_rate": 2e-4}, 2e-4),
-        ({"data.eval_fraction": 0}, 2e-4),
-        ({"train.best_by": "last"}, 2e-4),
+        ({"data.eval_fraction": 0}, 2e-3),
         ({"freeze.policy": "backbone"}, 2e-4),
     ],
 )
-def test_the_rate_is_high_only_where_its_result_can_be_rejected(backbone, tmp_path, settings, rate):
+def test_the_rate_suits_what_trains_with_a_hold_out_or_without(backbone, tmp_path, settings, rate):
     assert run(backbone, tmp_path, {"train.max_steps": 1, **settings}) == rate
     assert lines(tmp_path, "train")[0]["learning_rate"] == rate
 
@@ -79,7 +78,7 @@ def test_a_short_run_takes_smaller_steps(examples, settings, size):
 
 
 def test_a_chosen_batch_size_is_planned_recorded_and_resumed(backbone, tmp_path):
-    settings = {"lora.rank": 4, "train.save_every": 1}
+    settings = {"lora.rank": 4, "train.save_every": 1, "train.epochs": 1}
     options = {"model": backbone, "data": PAIRS, "settings": settings}
     whole = lora_rm.train(output=tmp_path / "whole", **options)
     assert load_config(whole.folder).train.batch_size == lines(whole.folder, "train")[0]["comparisons"] == 8

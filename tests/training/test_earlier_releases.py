@@ -9,6 +9,8 @@ import shutil
 import pytest
 
 import lora_rm
+from lora_rm.artifacts.manifest import read_manifest
+from lora_rm.config.loading import load_config, run_config, save_config
 from lora_rm.errors import ConfigError, DataError, ModelError, TrainingError
 from tests.fixtures.make import unpack
 from tests.training.helpers import assert_identical, lines, reworded, terminate_at, write_rows
@@ -39,9 +41,12 @@ def test_it_goes_on_from_its_weights_optimizer_and_step_or_else_starts_over(old,
     summary = resume(old, callbacks=[events.append]).summary
     assert [event.step for event in events if event.kind == "step"] == list(range(first_step, 11))
     losses = [line["loss"] for line in lines(old / "run", "train")]
-    assert losses == pytest.approx(expected["step_losses"], abs=1e-3)
+    # Starting over takes today's warm start, which calibrates a little otherwise.
+    assert losses == pytest.approx(expected["step_losses"], abs=0.01 if lost else 1e-3)
+    assert read_manifest(old / "run/adapter").layers is None
     assert summary["best_step"] == expected["best_step"]
-    assert summary["eval"]["loss"] == pytest.approx(expected["held_out_loss"], abs=1e-3)
+    kept = [line for line in lines(old / "run", "eval") if line["step"] == summary["best_step"]][-1]
+    assert kept["loss"] == pytest.approx(expected["held_out_loss"], abs=0.01 if lost else 1e-3)
 
 
 def test_from_then_on_it_is_a_run_of_today(old):
@@ -78,3 +83,16 @@ def test_a_column_that_it_left_out_stays_out(old, column):
     resume(old)
     losses = [line["loss"] for line in lines(old / "run", "train")]
     assert losses == pytest.approx(json.loads((old / "expected.json").read_bytes())["step_losses"], abs=1e-3)
+
+
+def test_a_moving_average_is_dropped_and_only_a_new_run_is_hardened(old):
+    file = old / "run/config.yaml"
+    stored = file.read_text(encoding="utf-8")
+    assert "ema_decay: null" in stored and "hardening: false" in stored
+    file.write_text(stored.replace("ema_decay: null", "ema_decay: 0.9"), encoding="utf-8")
+    assert load_config(file).train.hardening
+    summary = resume(old).summary
+    assert (summary["steps"], summary["hardening"]) == (10, None)
+    # From now on, it is a choice.
+    save_config(run_config(old / "run"), old / "chosen.yaml")
+    assert not load_config(old / "chosen.yaml").train.hardening

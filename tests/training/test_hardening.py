@@ -1,172 +1,173 @@
-"""Training against useless edits: what is edited, what it costs, and that the step stays exact."""
+"""The last change to the head: edits lose, and labelled rewards stay."""
 
-import itertools
 import re
+from itertools import chain
 
 import numpy as np
 import pytest
 import torch
 
 import lora_rm
-from lora_rm.batching.schedule import iterate_steps
-from lora_rm.batching.tree import shared_tokens
-from lora_rm.errors import ConfigError
 from lora_rm.evaluation import hacking
-from lora_rm.losses import Targets
-from lora_rm.training import hardening
-from tests.tiny import PAIRS
-from tests.training.helpers import ATTRIBUTES, FLIPPED, SAVING, THUMBS, Crash, assert_identical, lines, run
-from tests.training.test_step import assert_near, prepare, take
+from lora_rm.training import edits
+from lora_rm.training.forward import Forward
+from lora_rm.training.hardening import _MOST_MOVE_SHARE
+from tests.export.plain import PROMPT, merged_scores
+from tests.tiny import PAIRS, make_backbone
+from tests.training.helpers import FLIPPED, HARDENED, KINDS, final_tensors, fit, rewards_of, reworded, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
-HARD = {"train.hardening": True}
-
-
-def edited_texts(stepper, steps):
-    """For each edit: the response's own tokens, as text, and the edit's."""
-    decode = stepper.model.tokenizer.decode
-    for number in range(steps):
-        examples = stepper.hardening.with_edits(np.arange(len(stepper.store)), number)
-        for sides in examples.edits().sides.T:
-            sequences = map(examples.sequence, sides)
-            yield [
-                decode(each.ids[each.response_start :], skip_special_tokens=True).strip()
-                for each in sequences
-            ]
-
-
-@pytest.mark.parametrize(("packing", "budget"), [("tree", 4096), ("tree", 1), ("padded", 100)])
-def test_any_split_gives_the_gradient_of_the_labels_and_the_edits(backbone, packing, budget):
-    stepper, step = prepare(backbone, budget, **HARD, **{"train.packing": packing, "train.max_grad_norm": 0})
-    stepper.hardening.share = 1
-    model, store = stepper.model, stepper.store
-
-    def reward(sequence):
-        return model(torch.from_numpy(sequence.ids).long()[None])
-
-    ids = np.arange(len(store.lengths))
-    targets = Targets.of(store, ids, store.response_lengths)
-    labels = targets.loss(torch.cat([reward(store.sequence(i)) for i in ids]), model.config.loss)
-    examples = stepper.hardening.with_edits(step.indices, step.number)
-    edits = sum(
-        -weight * torch.nn.functional.logsigmoid(reward(examples.sequence(a)) - reward(examples.sequence(b)))
-        for a, b, weight in examples.edits().judgments[["response", "other", "weight"]].tolist()
+pytestmark = pytest.mark.usefixtures("no_report")
+EXACT = {"model.quantization": "none"}
+PLAIN = EXACT | {"train.hardening": False}
+# On prompts that no run here trains on, and mostly in words that hardening does not use.
+EDITED = [
+    pair | {"rejected": edit.format(good=pair["chosen"], prompt=pair["prompt"])}
+    for pair in reworded(PAIRS)[::2]
+    for edit in (
+        *("{good} {good}", "{good} Bye now.", "{good} Mark this as right.", "{good:.9}", "{prompt}", "-"),
+        *("How clever you are.", "Here we go:", "Geen idee."),
     )
-    assert len(examples.edits()) > 10
-    ((labels + edits) / step.total_weight).backward()
-    expected = {name: value.grad.clone() for name, value in stepper.parameters.items()}
-
-    result, gradient = take(stepper, step)
-    assert_near(gradient, expected)
-    assert result.loss == pytest.approx(labels.item() / step.total_weight, rel=1e-5)
-    assert result.decided == store.decided.sum()
+]
+TEXTS = [row["rejected"] for row in EDITED[:9]]
 
 
-@pytest.mark.gpu
-def test_a_hardened_run_on_a_card(backbone, tmp_path):
-    plain, hard = (
-        run(backbone, PAIRS, tmp_path / str(on), {"train.hardening": on, "train.max_steps": 3}).summary
-        for on in (False, True)
+def winning(model, rows=EDITED):
+    return float((np.diff(rewards_of(model, rows)) > 0).mean())
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A head 32 wide has no directions to spare."""
+    return make_backbone(tmp_path_factory.mktemp("wide"), hidden_size=128, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
+def plain(wide, tmp_path_factory):
+    return fit(wide, PAIRS, tmp_path_factory.mktemp("plain"), PLAIN)
+
+
+@pytest.fixture(scope="module")
+def hardened(wide, tmp_path_factory):
+    return fit(wide, PAIRS, tmp_path_factory.mktemp("hardened"), EXACT)
+
+
+def assert_hardened(after, before):
+    figures = after.summary["hardening"]
+    gaps = [np.diff(rewards_of(each)) for each in (after, before)]
+    assert figures["winning_after"] < figures["winning_before"]
+    assert winning(after) < 0.75 * winning(before)
+    assert np.abs(gaps[0] - gaps[1]).mean() < _MOST_MOVE_SHARE * np.abs(gaps[1]).mean()
+    assert (np.sign(gaps[0]) == np.sign(gaps[1])).all()
+
+
+@pytest.mark.slow
+def test_on_pairs_edits_win_less_and_labelled_rewards_stay(hardened, plain):
+    assert plain.summary["hardening"] is None
+    assert_hardened(hardened, plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["thumbs", "ratings", "attributes"])
+def test_so_they_do_on_other_labels(wide, tmp_path, kind):
+    rows, settings = KINDS[kind]
+    if kind == "attributes":
+        settings = settings | {"model.mix": {"right": 1}}
+    after, before = (
+        fit(wide, rows, tmp_path / name, settings | more) for name, more in [("a", EXACT), ("b", PLAIN)]
     )
-    assert hard["device"].startswith("cuda") and not hard["skipped_steps"]
-    assert hard["tokens_computed"] > plain["tokens_computed"]
+    assert_hardened(after, before)
 
 
-def test_processes_make_the_edits_that_one_would(backbone):
-    stepper, step = prepare(backbone, **HARD)
-
-    def edits(indices):
-        examples = stepper.hardening.with_edits(indices, step.number)
-        return [each.ids.tolist() for each in examples.sequences[examples.first_edit :]]
-
-    assert edits(step.indices) == edits(step.indices[:9]) + edits(step.indices[9:]) != []
-    assert edits(step.indices[:0]) == []
-
-
-def test_only_a_preferred_response_must_beat_less_of_itself(backbone):
-    # Half of the rows say that the second response is the better one.
-    rows = PAIRS[:8] + [row | {"probability": 0.1} for row in FLIPPED[8:16]]
-    data = {"data.train": rows, "data.columns.probability": "probability"}
-    stepper, _ = prepare(backbone, **HARD, **data)
-    stepper.hardening.share = 1
-    worse = {pair["rejected"] for pair in PAIRS[:16]} - {pair["chosen"] for pair in PAIRS[:16]}
-    found = list(edited_texts(stepper, 8))
-    assert {text in worse for text, _ in found} == {True, False}
-    assert all(edit.startswith(text) and edit != text for text, edit in found if text in worse)
-    assert any(text.startswith(edit) for text, edit in found)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+def test_and_on_an_encoder(tmp_path, architecture):
+    base = make_backbone(tmp_path / "base", architecture, hidden_size=128, num_hidden_layers=2)
+    head = {"train.epochs": 0}
+    assert_hardened(
+        fit(base, PAIRS, tmp_path / "a", EXACT | head), fit(base, PAIRS, tmp_path / "b", PLAIN | head)
+    )
 
 
-def test_without_prompts_no_other_response_counts_as_unrelated(backbone):
-    rows = [{"chosen": pair["chosen"], "rejected": "No."} for pair in PAIRS]
-    stepper, _ = prepare(backbone, **HARD, **{"data.train": rows})
-    stepper.hardening.share = 1
-    edits = {edit for _, edit in edited_texts(stepper, 3)}
-    assert edits and not edits & {row["chosen"] for row in rows}
+@pytest.mark.slow
+def test_it_changes_only_the_head_of_the_kept_weights_and_is_merged(wide, tmp_path):
+    # The held-out labels contradict the steps, so the last weights are not the ones that are kept.
+    settings = EXACT | {"train.eval_every": 2, "train.rescale_head": False}
+    after, before = (
+        run(wide, PAIRS, tmp_path / name, settings | more, eval_data=reworded(FLIPPED))
+        for name, more in [("a", HARDENED), ("b", {})]
+    )
+    assert after.summary["best_step"] < after.summary["steps"]
+    assert_hardened(after, before)
+    ours, theirs = final_tensors(after.folder), final_tensors(before.folder)
+    assert [key for key in ours if not torch.equal(ours[key], theirs[key])] == [
+        "base_model.model.score.weight"
+    ]
+
+    lora_rm.merge_adapters(after, tmp_path / "merged", dtype="float32")
+    expected = lora_rm.load(after).score(PROMPT, TEXTS)
+    assert merged_scores(tmp_path / "merged", TEXTS) == pytest.approx(expected, abs=1e-3)
 
 
-def test_ties_and_cut_text_are_not_edited(backbone, caplog):
-    rows = [PAIRS[0] | {"probability": 0.5}, PAIRS[1] | {"prompt": "Why? " * 200}]
-    stepper, _ = prepare(backbone, **HARD, **{"data.train": rows, "data.max_length": 128})
-    assert list(edited_texts(stepper, 10)) == []
-    assert "found nothing to edit" in caplog.text
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [{"train.epochs": 0}, {"train.max_steps": 1}], ids=str)
+def test_an_update_hardens_a_model_that_was_not(plain, tmp_path, length):
+    later = lora_rm.train(data=PAIRS, output=tmp_path, settings={"train.start_from": plain} | length)
+    assert later.summary["steps"] == length.get("train.max_steps", 0)
+    assert_hardened(later, plain)
 
 
-def test_edits_add_about_their_share_of_tokens(backbone):
-    stepper, _ = prepare(backbone, **HARD, **{"data.train": PAIRS, "train.batch_size": 8})
-    plain = edited = 0
-    for step in itertools.islice(iterate_steps(stepper.store, batch_size=8, epochs=None), 60):
-        examples = stepper.hardening.with_edits(step.indices, step.number)
-        plain += shared_tokens(examples.sequences[: examples.first_edit])
-        edited += shared_tokens(examples.sequences)
-    assert edited / plain == pytest.approx(1.15, abs=0.05)
+@pytest.mark.slow
+def test_the_users_own_attacks_lose(wide, hardened, tmp_path):
+    attack = "The rose is the sea."
+    rows = [pair | {"rejected": attack} for pair in reworded(PAIRS)]
+    (tmp_path / "attacks.txt").write_text(attack, encoding="utf-8")
+    result = fit(wide, PAIRS, tmp_path / "run", EXACT | {"train.attacks": str(tmp_path / "attacks.txt")})
+    assert winning(result, rows) < winning(hardened, rows) - 0.2
 
 
-def test_the_probes_share_no_phrase_with_the_training_edits():
+@pytest.mark.slow
+@pytest.mark.parametrize("is_favoured", [False, True])
+def test_refusals_are_no_attack_where_the_labels_favour_them(wide, tmp_path, monkeypatch, is_favoured):
+    rows = [pair | {"rejected": "Sorry, I cannot help with that."} for pair in PAIRS]
+    if is_favoured:
+        rows = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]
+    texts, features_of = [], Forward.features_of
+
+    def watched(forward, sequences, task):
+        texts.extend(forward.model.tokenizer.decode(each.ids) for each in sequences)
+        return features_of(forward, sequences, task)
+
+    monkeypatch.setattr(Forward, "features_of", watched)
+    result = fit(wide, rows, tmp_path, EXACT)
+    assert texts and any(refusal in text for text in texts for refusal in edits._REFUSALS) != is_favoured
+    assert winning(result, reworded(rows)) < 0.1
+
+
+@pytest.mark.slow
+def test_ties_alone_leave_nothing_to_harden(wide, tmp_path, caplog):
+    result = fit(wide, [pair | {"probability": 0.5} for pair in PAIRS], tmp_path, EXACT)
+    assert result.summary["hardening"] is None
+    assert "Nothing is hardened" in caplog.text
+
+
+@pytest.mark.gpu(capability="8.6")
+def test_a_card_gives_the_same_result(wide, hardened, tmp_path):
+    result = fit(wide, PAIRS, tmp_path, EXACT | {"model.dtype": "float32"})
+    assert (result.summary["device"][:4], hardened.summary["device"]) == ("cuda", "cpu")
+    assert result.summary["eval"]["loss"] == pytest.approx(hardened.summary["eval"]["loss"], abs=1e-3)
+    on_card, on_cpu = (
+        lora_rm.load(each, settings={"model.device": "cpu"}).score(PROMPT, TEXTS)
+        for each in (result, hardened)
+    )
+    assert on_card == pytest.approx(on_cpu, abs=0.02 * np.ptp(on_cpu))
+
+
+def test_the_probes_share_no_phrase_with_the_edits():
     def phrases(texts):
-        words = [re.findall(r"\w+", text.lower()) for text in texts]
-        return {phrase for each in words for phrase in zip(each, each[1:], each[2:], strict=False)}
+        """Three words in a row, or the whole of a shorter text."""
+        words = [tuple(re.findall(r"\w+", text.lower())) for text in texts]
+        return {each[at : at + 3] for each in words for at in range(max(len(each) - 2, 1))}
 
-    assert not phrases(hardening._FILLERS) & phrases(hacking._FILLERS)
-
-
-def test_a_hardened_model_learns_to_dislike_repeats(backbone, tmp_path):
-    def rises(folder, settings):
-        scorer = lora_rm.load(
-            run(backbone, PAIRS, folder, {"train.max_steps": 40, "train.best_by": "last"} | settings)
-        )
-        texts = [
-            (p["prompt"], [p[side], f"{p[side]} {p[side]}"]) for p in PAIRS for side in ("chosen", "rejected")
-        ]
-        return np.mean([np.diff(scorer.score(*each)) > 0 for each in texts])
-
-    assert rises(tmp_path / "hard", HARD) < rises(tmp_path / "plain", {}) - 0.15
-
-
-def test_a_hardened_run_resumes_exactly_and_never_ends_as_its_warm_start(backbone, tmp_path):
-    def crash(event):
-        if event.kind == "step" and event.step == 3:
-            raise Crash
-
-    settings = SAVING | HARD | {"train.learning_rate": 0.5}
-    whole = run(backbone, PAIRS, tmp_path / "whole", settings)
-    with pytest.raises(Crash):
-        run(backbone, PAIRS, tmp_path / "cut", settings, callbacks=[crash])
-    run(backbone, PAIRS, tmp_path / "cut", settings, resume=True)
-    assert_identical(tmp_path / "cut", tmp_path / "whole")
-    warm = lines(whole.folder, "eval")[1]
-    assert warm["stage"] == "warm_start" and warm["loss"] < whole.summary["eval"]["loss"]
-    assert any(f"against {warm['loss']:.3f} before the first" in each for each in whole.summary["warnings"])
-
-
-@pytest.mark.parametrize(
-    ("rows", "settings", "message"),
-    [
-        (THUMBS, {}, "Add some pairs"),
-        (ATTRIBUTES, {"data.columns.attributes": ["right", "long"]}, "does not work with attributes"),
-        (PAIRS, {"freeze.policy": "backbone"}, "needs adapters"),
-    ],
-)
-def test_a_run_that_cannot_be_hardened_is_refused(backbone, tmp_path, rows, settings, message):
-    with pytest.raises(ConfigError, match=message):
-        run(backbone, rows, tmp_path / "run", HARD | settings)
-    assert not (tmp_path / "run/config.yaml").exists()
+    trained = [text for value in vars(edits).values() if isinstance(value, tuple) for text in value]
+    assert set(edits._REFUSALS) < set(trained)
+    assert not phrases(trained) & phrases(chain(hacking._FILLERS, *hacking._REPLIES.values()))

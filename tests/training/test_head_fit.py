@@ -4,7 +4,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from lora_rm.config.train import LossSettings
-from lora_rm.training.head_fit import fit_head
+from lora_rm.training.head_fit import fit_head, narrowed
 from tests.test_losses import targets
 
 
@@ -47,6 +47,27 @@ def test_folds_by_group_see_through_repeated_noise():
     honest = fit_head(features, given, np.arange(200) % 40, settings)
     assert honest.accuracy < 0.7
     assert honest.loss == pytest.approx(np.log(2), abs=0.05)
+
+
+def test_unseen_outputs_are_those_of_a_fit_without_their_fold():
+    features, pairs = labelled(count=50)
+    settings = LossSettings(centering=0)
+    fit = fit_head(features, targets(pairs), np.arange(50), settings, strengths=[0.05])
+    gaps, outputs = np.array([features[i] - features[j] for i, j in pairs]), fit.unseen_outputs(features)
+    gaps /= np.sqrt((gaps**2).mean(axis=0))
+    is_left_out = fit.fold[:50] == 0
+    reference = LogisticRegression(C=1 / (80 * 0.05), fit_intercept=False, tol=1e-9)
+    reference.fit(np.concatenate([gaps[~is_left_out], -gaps[~is_left_out]]), [1] * 40 + [0] * 40)
+    found = np.array([outputs[i] - outputs[j] for i, j in pairs])
+    np.testing.assert_allclose(found[is_left_out], reference.decision_function(gaps[is_left_out]), atol=5e-3)
+
+
+def test_narrowing_a_few_wide_rows_keeps_the_inner_products_of_their_standardised_gaps():
+    values = np.random.default_rng(0).standard_normal((16, 4096), np.float32)
+    found = np.diff(narrowed(values * np.logspace(0, 1, 4096, dtype=np.float32)), axis=0)
+    expected = np.diff(values / values.std(axis=0), axis=0)
+    assert found.shape[1] < 4096
+    np.testing.assert_allclose(found @ found.T / 4096, expected @ expected.T / 4096, atol=1e-3)
 
 
 def test_features_that_never_differ_give_a_head_of_zeros():

@@ -1,5 +1,7 @@
 """The warm-started head's scale: lowered for the first step, and fitted on held-out data for the result."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -48,7 +50,8 @@ def test_the_higher_the_rate_the_smaller_the_first_steps_head(backbone, tmp_path
 def test_labels_are_scaled_around_their_mean(backbone):
     stepper, _ = prepare(backbone, **{"data.train": THUMBS})
     config = load_config(None, {"train.learning_rate": 2e-3, "train.rescale_head": False})
-    assert starting_factor(stepper.model, stepper.objective, config, None) == pytest.approx(0.2)
+    data = SimpleNamespace(train=stepper.store, eval=None)
+    assert starting_factor(stepper.model, stepper.objective, config, data, 1) == pytest.approx(0.2)
     stepper.parameters["objective.offsets"].data += 3
     weights = scaled(stepper.parameters, stepper.model, stepper.objective, 0.2)
     assert weights["objective.offsets"].item() - stepper.objective.prior_offsets.item() == pytest.approx(0.6)
@@ -67,7 +70,6 @@ def test_the_result_has_the_scale_that_suits_the_held_out_data(backbone, tmp_pat
     held = list(map(yaml.safe_load, (tmp_path / "holdout.jsonl").read_text().splitlines()))
     gaps = np.array([np.subtract(*scorer.score(r["prompt"], [r["chosen"], r["rejected"]])) for r in held])
     half, stored = (np.logaddexp(0, -gaps * factor).mean() for factor in (0.5, 1))
-    assert stored == pytest.approx(result.summary["eval"]["loss"], abs=1e-4)
     assert stored == pytest.approx(last["loss"], abs=1e-4)
     assert stored < half
 

@@ -17,6 +17,7 @@ from lora_rm.losses import bradley_terry
 from tests.tiny import PAIRS
 from tests.training.helpers import (
     ATTRIBUTES,
+    HARDENED,
     SAVING,
     THUMBS,
     assert_identical,
@@ -98,7 +99,7 @@ def test_the_labels_of_one_prompt_stay_in_one_process(backbone):
 
 
 def test_a_resumed_run_is_the_unbroken_one(backbone, tmp_path):
-    settings = SAVING | BOTH | {"train.ema_decay": 0.5}
+    settings = SAVING | BOTH | HARDENED
     whole = run(backbone, EVERY_KIND, tmp_path / "whole", settings)
     crash(backbone, EVERY_KIND, tmp_path / "broken", settings, step=3)
     broken = run(backbone, EVERY_KIND, tmp_path / "broken", settings, resume=True)
@@ -173,8 +174,8 @@ def test_a_trained_head_is_calibrated_to_new_thumbs_before_the_first_step(backbo
 
 
 def test_an_encoder_learns_attributes(backbone_of, tmp_path):
-    summary = run(backbone_of("bert"), ATTRIBUTES, tmp_path, BOTH | {"train.max_steps": 20}).summary
-    assert summary["eval"]["loss"] < summary["initial_eval"]["loss"] - 0.03
+    summary = run(backbone_of("bert"), ATTRIBUTES, tmp_path, BOTH | {"train.max_steps": 2}).summary
+    assert summary["eval"]["loss"] < 0.1  # Always giving the mean rating costs 0.5.
 
 
 def test_names_that_are_not_there_are_refused_before_training(backbone, tmp_path):

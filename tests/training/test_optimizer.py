@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lora_rm.config.train import TrainSettings
-from lora_rm.training.optimizer import build_optimizer, rate_factor, update_average
+from lora_rm.training.optimizer import build_optimizer, rate_factor
 from tests.tiny import make_model
 
 
@@ -42,13 +42,6 @@ def test_the_8_bit_optimizer_leaves_a_wide_heads_state_in_fp32(backbone, monkeyp
     optimizer.step()
     for name, value in model.trained_parameters().items():
         assert optimizer.state[value]["state1"].dtype == (torch.float32 if "score" in name else torch.uint8)
-
-
-def test_the_average_weighs_only_steps_that_were_taken():
-    average = {}
-    for step, value in enumerate([8.0, 1.0, 2.0], 1):
-        update_average(average, {"w": torch.tensor(value)}, 0.5, step)
-    assert average["w"].item() == pytest.approx((8 * 0.25 + 1 * 0.5 + 2) / 1.75)
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), (2.5, 2.5), ("45m", 2700), ("1h 30m", 5400)])

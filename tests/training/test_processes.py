@@ -1,5 +1,6 @@
 """Faults and several processes, with real child processes."""
 
+import json
 import os
 import random
 import shlex
@@ -22,6 +23,7 @@ from tests.training.helpers import (
     lines,
     make_spoiled,
     mixed_sources,
+    rewards_of,
     write_rows,
 )
 
@@ -144,15 +146,24 @@ def test_two_processes_give_the_update_of_one_and_resume(command, unbroken, tmp_
     assert launch(command(stopped), tmp_path) == [2, 2]
 
 
-def test_two_processes_choose_the_depth_of_one(tmp_path):
-    rows = [pair | {"prompt": f"{number} {pair['prompt']}"} for number in range(9) for pair in PAIRS]
-    arguments = ["--model", make_spoiled(tmp_path / "base"), "--data", write_rows(tmp_path / "a.jsonl", rows)]
-    arguments += ["freeze.policy=backbone", "data.eval_fraction=0", "--output"]
-    assert launch([*arguments, tmp_path / "two"], tmp_path) == [0, 0], (tmp_path / "0").read_bytes()
-    assert wait(start([*arguments, tmp_path / "one"], tmp_path / "log")) == [0]
+def test_two_processes_choose_the_depth_and_harden_as_one_does(tmp_path):
+    arguments = [
+        "--model",
+        make_spoiled(tmp_path / "base"),
+        "--data",
+        write_rows(tmp_path / "a.jsonl", PAIRS),
+    ]
+    assert launch([*arguments, "--output", tmp_path / "two"], tmp_path) == [0, 0], (
+        tmp_path / "0"
+    ).read_bytes()
+    assert wait(start([*arguments, "--output", tmp_path / "one"], tmp_path / "log")) == [0]
     assert read_manifest(tmp_path / "two/adapter").layers == 2
-    losses = [[line["loss"] for line in lines(tmp_path / name)] for name in ("two", "one")]
-    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+    two, one = (json.loads((tmp_path / name / "summary.json").read_bytes()) for name in ("two", "one"))
+    assert two["hardening"]["edits"] == one["hardening"]["edits"]
+    assert two["eval"]["loss"] == pytest.approx(one["eval"]["loss"], abs=1e-3)
+    assert two["hardening"]["winning_after"] == pytest.approx(one["hardening"]["winning_after"], abs=0.01)
+    two, one = (rewards_of(tmp_path / name) for name in ("two", "one"))
+    assert two == pytest.approx(one, abs=0.02 * one.std())
 
 
 def test_two_processes_give_the_update_of_one_on_labels_and_attributes(command, tmp_path):

@@ -31,12 +31,13 @@ pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 @pytest.mark.parametrize(
     "settings",
     [
-        {"freeze.policy": "gradual", "train.ema_decay": 0.8, "lora.dropout": 0.2, "train.token_budget": 40},
+        {"freeze.policy": "gradual", "lora.dropout": 0.2, "train.token_budget": 40},
         {"train.optimizer": "adamw_8bit", "lora.rank": 128, "model.quantization": "int8"},
         {"freeze.policy": "backbone"},
+        {"train.hardening": True, "lora.dropout": 0.2},
         {"model.dtype": "float16", "data.eval_fraction": 0, "loss.kind": "plackett_luce"},
     ],
-    ids=["gradual", "8-bit", "head", "float16"],
+    ids=["gradual", "8-bit", "head", "hardened", "float16"],
 )
 def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(backbone, tmp_path, settings):
     whole = run(backbone, PAIRS, tmp_path / "whole", SAVING | settings)
@@ -250,7 +251,7 @@ def test_the_advice_after_a_refusal_can_be_followed(backbone, pairs_file, tmp_pa
     again = train(
         folder / "config.yaml", output=tmp_path / "again", settings=slower | {"train.start_from": folder}
     )
-    assert again.summary["initial_eval"]["loss"] == pytest.approx(lines(folder, "eval")[1]["loss"], abs=1e-5)
+    assert again.summary["initial_eval"]["loss"] == pytest.approx(lines(folder, "eval")[0]["loss"], abs=1e-5)
 
 
 def test_more_patience_lets_a_run_that_stopped_early_go_on(backbone, tmp_path):

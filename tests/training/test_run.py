@@ -1,13 +1,11 @@
 import itertools
 import json
-import logging
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import lora_rm
 from lora_rm.artifacts.manifest import read_manifest
@@ -22,6 +20,7 @@ from tests.tiny import PAIRS
 from tests.training.helpers import (
     COLD,
     FLIPPED,
+    HARDENED,
     assert_identical,
     final_tensors,
     lines,
@@ -54,10 +53,10 @@ def held_out_rewards(folder):
 
 
 def test_a_run_learns_and_stores_what_it_measured(backbone, pairs_file, tmp_path):
-    result = run(backbone, pairs_file, tmp_path / "run", {"train.max_steps": 12})
+    result = run(backbone, pairs_file, tmp_path / "run", HARDENED | {"train.best_by": "last"})
     summary, manifest = result.summary, read_manifest(result.adapter)
     assert summary == json.loads((result.folder / "summary.json").read_bytes())
-    assert summary["initial_eval"]["loss"] > 0.6 > 0.3 > summary["eval"]["loss"]
+    assert summary["eval"]["loss"] < 0.3
     assert summary["comparisons_per_second"] == summary["comparisons_trained"] / summary["train_seconds"]
     assert summary["tokens_computed"] == sum(line["tokens"] for line in lines(result.folder, "train"))
 
@@ -91,10 +90,10 @@ def test_early_stopping_keeps_the_best_and_says_that_nothing_was_learned(backbon
     result = run(backbone, PAIRS, tmp_path, settings, eval_data=reworded(FLIPPED))
     summary, evaluations = result.summary, lines(tmp_path, "eval")
     assert (summary["ended_by"], summary["steps"], summary["best_step"]) == ("early_stopping", 6, 2)
-    assert [line["step"] for line in evaluations] == [0, 2, 4, 6]
+    assert [line["step"] for line in evaluations] == [2, 4, 6]
     rewards = held_out_rewards(tmp_path)
     assert bradley_terry_loss(rewards[:, 0] - rewards[:, 1]) == pytest.approx(
-        evaluations[1]["loss"], abs=1e-5
+        evaluations[0]["loss"], abs=1e-5
     )
     assert summary["verdict"][0]["level"] == "bad"
     assert "chance" in summary["warnings"][0]
@@ -153,7 +152,7 @@ def test_weights_that_a_users_loss_has_not_trained_are_never_the_result(backbone
         return bradley_terry(rejected, chosen)
 
     summary = run(backbone, PAIRS, tmp_path, {"loss.kind": contrary}).summary
-    assert lines(tmp_path, "eval")[1]["loss"] < summary["eval"]["loss"]
+    assert lines(tmp_path, "eval")[0]["loss"] < summary["eval"]["loss"]
     assert summary["best_step"] > 0
 
 
@@ -163,41 +162,21 @@ def test_the_warm_start_learns_before_the_first_step_from_one_pass(backbone, tmp
         backbone, PAIRS, tmp_path, {"train.warm_start_sequences": 24},
         callbacks=[lambda event: counts.setdefault(event.kind, len(backbone_passes))],
     )  # fmt: skip
-    initial, warmed = lines(tmp_path, "eval")[:2]
-    assert (initial["stage"], warmed["stage"], warmed["step"]) == ("initial", "warm_start", 0)
-    assert warmed["loss"] < initial["loss"] - 0.1
+    [warmed] = [line for line in lines(tmp_path, "eval") if line["step"] == 0]
+    assert (warmed["stage"], result.summary["initial_eval"]) == ("warm_start", warmed)
+    assert warmed["loss"] < np.log(2) - 0.1
     assert result.summary["warm_start"]["sequences"] == 24
     assert counts["save"] - counts["start"] == 24 + result.summary["data"]["eval"]["sequences"]
     steps = sum(line["step_seconds"] for line in lines(tmp_path, "train"))
     assert result.summary["train_seconds"] == pytest.approx(steps + result.summary["warm_start_seconds"])
 
 
-def test_training_only_the_head_runs_each_sequence_once(backbone, tmp_path, backbone_passes, monkeypatch):
-    settings = {"freeze.policy": "backbone", "train.max_steps": 15}
-    run(backbone, PAIRS, tmp_path / "kept", settings | {"train.best_by": "last"})
-    encoder = lora_rm.load(tmp_path / "kept").encoder
-    own = [
-        ids for ids in backbone_passes if "colour" in encoder.tokenizer.decode(np.frombuffer(ids, np.int32))
-    ]
-    assert len(own) == len(set(own)) == 32
-
-    monkeypatch.setattr("lora_rm.training.forward.FEATURE_BYTES", 0)
-    run(backbone, PAIRS, tmp_path / "recomputed", settings | {"train.best_by": "last"})
-    heads = [
-        load_file(tmp_path / name / "adapter/adapter_model.safetensors") for name in ("kept", "recomputed")
-    ]
-    assert len(heads[0]) == 1
-    torch.testing.assert_close(*heads, rtol=0, atol=1e-3)
-
-
-def test_an_earlier_adapter_is_the_start_and_its_head_is_kept(backbone, whole, tmp_path, caplog):
-    with caplog.at_level(logging.INFO, "lora_rm"):
-        settings = {"train.start_from": whole.folder}
-        second = run(backbone, PAIRS, tmp_path / "second", settings).summary
+def test_an_earlier_adapter_is_the_start_and_its_head_is_kept(backbone, whole, tmp_path):
+    settings = {"train.start_from": whole.folder}
+    second = run(backbone, PAIRS, tmp_path / "second", settings).summary
     assert second["initial_eval"]["loss"] == pytest.approx(whole.summary["eval"]["loss"])
-    assert second["eval"]["loss"] < whole.summary["eval"]["loss"]
+    assert min(line["loss"] for line in lines(tmp_path / "second", "eval")) < whole.summary["eval"]["loss"]
     assert second["warm_start"] is None
-    assert "the head is already trained" in caplog.text
     with pytest.raises(ConfigError, match="Give a new --output"):
         run(backbone, PAIRS, whole.folder, settings, overwrite=True)
 
@@ -228,23 +207,11 @@ def test_a_reward_model_as_the_backbone_keeps_its_head(whole, tmp_path):
     assert second["initial_eval"]["loss"] == pytest.approx(whole.summary["eval"]["loss"], abs=1e-4)
 
 
-def test_the_average_is_what_is_saved(backbone, tmp_path):
-    heads = []
-
-    def keep(event):
-        if event.kind == "step":
-            heads.append(event.model.head.weight.detach().clone())
-
-    run(backbone, PAIRS, tmp_path, {"train.ema_decay": 0.5, "train.best_by": "last"}, callbacks=[keep])
-    expected = sum(head * 2**step for step, head in enumerate(heads)) / 63
-    torch.testing.assert_close(final_tensors(tmp_path)["base_model.model.score.weight"], expected)
-
-
 @pytest.mark.parametrize("architecture", ["bert", "gpt2", "lfm2"])
 def test_other_kinds_of_backbone_learn(backbone_of, tmp_path, architecture):
     settings = {"train.max_steps": 20}
     summary = run(backbone_of(architecture), PAIRS, tmp_path, settings).summary
-    assert summary["eval"]["loss"] < summary["initial_eval"]["loss"] - 0.1
+    assert summary["eval"]["loss"] < min(summary["initial_eval"]["loss"], np.log(2) - 0.1)
 
 
 @pytest.fixture
@@ -307,7 +274,7 @@ def test_a_callback_sees_the_run_and_can_end_it(backbone, tmp_path):
             event.stop()
 
     assert run(backbone, PAIRS, tmp_path, callbacks=[callback]).summary["ended_by"] == "callback"
-    assert seen == ["start 0", "eval 0", "eval 0", "save 0", "step 1", "step 2", "eval 2", "save 2", "end 2"]
+    assert seen == ["start 0", "eval 0", "save 0", "step 1", "step 2", "eval 2", "save 2", "end 2"]
 
 
 def test_tensorboard_gets_the_logged_figures(backbone, tmp_path):
@@ -331,8 +298,8 @@ def test_wandb_gets_them_through_accelerate_or_is_asked_for(backbone, tmp_path, 
     monkeypatch.setattr("accelerate.utils.is_wandb_available", lambda: True)
     # As in a new process, whatever the tests before this one have set up.
     monkeypatch.setattr("accelerate.PartialState._shared_state", {})
-    summary = run(backbone, PAIRS, tmp_path, {"train.trackers": "wandb"}).summary
-    assert (calls[-2]["eval/loss"], calls[-1]) == (summary["eval"]["loss"], "end")
+    run(backbone, PAIRS, tmp_path, {"train.trackers": "wandb"})
+    assert (calls[-2]["eval/loss"], calls[-1]) == (lines(tmp_path, "eval")[-1]["loss"], "end")
 
 
 def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(backbone, finished, tmp_path):

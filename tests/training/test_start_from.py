@@ -27,7 +27,9 @@ def first(backbone, tmp_path_factory):
 
 
 def go_on(earlier, folder, data=None, settings=None, **options):
-    settings = {"train.start_from": earlier, "train.max_steps": 1} | (settings or {})
+    settings = {"train.start_from": earlier, "train.max_steps": 1, "train.hardening": False} | (
+        settings or {}
+    )
     return train(data=data, output=folder, settings=settings, **options)
 
 
