@@ -19,14 +19,6 @@ from lora_rm.records import Encoded
 logger = logging.getLogger(__name__)
 
 
-def compute_rewards(
-    model: RewardNetwork, sequences: Sequence[Encoded], token_budget: int
-) -> NDArray[np.float64]:
-    if not len(sequences):
-        return np.empty(0)
-    return _compute(model, model.rewards, sequences, token_budget).double().numpy()
-
-
 def compute_values(
     model: RewardNetwork, sequences: Sequence[Encoded], token_budget: int
 ) -> NDArray[np.float64]:

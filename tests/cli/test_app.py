@@ -83,8 +83,8 @@ def test_help_lists_the_commands_and_loads_nothing_heavy():
     assert not loaded & {"torch", "numpy", "pydantic", "transformers"}
     listed = [line.split()[0] for line in result.stdout.decode().partition("Commands:\n")[2].splitlines()]
     assert listed == [
-        "train", "score", "merge-adapters", "inspect", "evaluate", "review", "plan", "doctor", "import",
-        "serve",
+        "train", "score", "merge-adapters", "inspect", "evaluate", "review", "label", "plan", "doctor",
+        "import", "serve",
     ]  # fmt: skip
 
 

@@ -129,7 +129,9 @@ def test_labels_are_described_and_counted_once(cli):
         {"attribute": None, "kind": "rating", "count": 4, "min": 1, "max": 5, "mean": 3}
     ]
     assert (found["longer_wins"], found["unused_ratings"]) == (0.5, ["safe"])
-    assert found["held_out"] == {"prompts": 1, "comparisons": 1, "labels": 2}
+    assert found["held_out"] == {"prompts": 0, "comparisons": 0, "labels": 0}
+    with_steps = json.loads(cli("inspect", "-", "--json", "train.epochs=1", stdin=lines(RATED)).out)
+    assert with_steps["held_out"] == {"prompts": 1, "comparisons": 1, "labels": 2}
     assert (found["sharing"]["in_pairs"], found["sharing"]["computed"]) == (28, 24)
     assert "data.columns.attributes='[rating, safe]'" in cli("inspect", "-", stdin=lines(RATED)).out
 

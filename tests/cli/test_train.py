@@ -12,19 +12,20 @@ def test_train_with_the_defaults_writes_the_run_folder(cli, backbone, pairs_file
     (folder,) = (tmp_path / "runs").iterdir()
     assert {path.name for path in folder.glob("[!.]*")} == {
         *("config.yaml", "metrics.jsonl", "origin.json", "summary.json", "holdout.jsonl", "report.html"),
-        *("adapter", "checkpoints", "trained_prompts.safetensors", "mappings.json"),
+        *("adapter", "holdout_corrections.safetensors", "trained_prompts.safetensors", "mappings.json"),
     }
     assert (folder / "adapter/README.md").exists()
     accuracy = json.loads((folder / "summary.json").read_bytes())["eval"]["accuracy"]
     assert f"accuracy {accuracy:.1%}" in result.out
-    assert "Held out before training" in result.err
-    assert all(word in result.err for word in ("Step 1/3", "comparisons/s", "iB", "left"))
+    assert "Cross-validated" in result.out
+    assert "train.epochs=1" in result.err
 
 
-def test_a_run_that_its_deadline_shortened_says_so(cli, backbone, pairs_file, tmp_path):
-    settings = ["train.epochs=50", "train.max_time=0.001"]
+def test_a_run_shows_its_steps_and_says_that_its_deadline_shortened_it(cli, backbone, pairs_file, tmp_path):
+    settings = ["train.epochs=50", "train.max_time=0.001", "train.hardening=false"]
     result = cli("train", "--model", backbone, "--data", pairs_file, "--output", tmp_path / "run", *settings)
-    assert "train.max_time shortened the run to" in result.out
+    assert "train.max_time shortened" in result.out
+    assert all(word in result.err for word in ("Held out", "Step 1/", "comparisons/s", "iB", "left"))
 
 
 def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, tmp_path, monkeypatch):
@@ -35,6 +36,7 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
     arguments = [
         "train.max_steps=2",
         "data.eval_fraction=0",
+        "train.hardening=false",
         "--data",
         pairs_file,
         "--output",
@@ -43,7 +45,7 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
     result = cli("train", settings, *arguments)
     assert result.code == 0, result.err
     assert result.out.startswith("Evaluate this model before you use it.")
-    assert "\nTrained 2 steps" in result.out
+    assert json.loads((tmp_path / "run/summary.json").read_bytes())["steps"] == 2
 
 
 @pytest.mark.parametrize(

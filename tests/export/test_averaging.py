@@ -66,6 +66,7 @@ def test_normalisation_is_measured_anew_on_the_first_hold_out(cli, adapter, back
         ({"model.double_quantization": False}, "model.double_quantization"),
         ({"model.new_tokens": ["<tool>"]}, "model.new_tokens"),
         ({"model.pooling": "mean"}, "pooling"),
+        ({"model.layers": 2}, "model.layers"),
         ({"model.head_seed": 1}, "different heads"),
         (None, "base model"),
     ],

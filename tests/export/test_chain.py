@@ -115,6 +115,7 @@ def responses_for(model):
 def train(folder, backbone, settings):
     """A few large steps. Returns the model as training left it in memory."""
     steps = {"max_steps": 3, "batch_size": 2, "warmup": 0, "schedule": "constant", "warm_start": False}
+    steps["hardening"] = False
     events = []
     lora_rm.train(
         model=backbone,
@@ -163,6 +164,23 @@ def test_chain(tmp_path, monkeypatch, architecture, settings):
     monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
     check_chain(tmp_path / "run", shallow_backbone(tmp_path / "base", architecture), settings)
     assert (tmp_path / "run/merged" / "model.safetensors.index.json").exists()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "bert"])
+def test_a_run_with_every_default_merges(tmp_path, monkeypatch, backbone_of, architecture):
+    """It chooses its depth, fits only the head, and hardens that."""
+    monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
+    events = []
+    run = lora_rm.train(
+        model=backbone_of(architecture), data=tiny.PAIRS, output=tmp_path / "run", callbacks=[events.append]
+    )
+    assert (run.summary["steps"], bool(run.summary["hardening"])) == (0, True)
+    model = events[-1].model
+    expected = lora_rm.Scorer.of(model).score(PROMPT, RESPONSES)
+    assert_same(our_scores(run.adapter), expected)
+    lora_rm.merge_adapters(run, tmp_path / "merged", dtype="float32")
+    plain = merged_scores if model.architecture.has_stock_classifier else scores_without_a_classifier
+    assert_same(plain(tmp_path / "merged", RESPONSES), expected)
 
 
 @pytest.mark.hub

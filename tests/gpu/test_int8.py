@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lora_rm.model.inference import compute_rewards
+from lora_rm.model.inference import compute_values
 from lora_rm.model.kernels import int8
 from tests.gpu.helpers import distance, flat
 from tests.model.test_parity import sequences_for
@@ -30,7 +30,7 @@ def test_int8_products_are_for_training_mode_alone(backbone, settings):
     rewards, gradient = rewards_and_gradient(model.train())
     assert 1e-4 < (rewards - exact).abs().max() < 0.2 * exact.std()
     assert torch.cosine_similarity(gradient, exact_gradient, dim=0) > 0.99
-    assert compute_rewards(model, sequences_for(model), 1000) == pytest.approx(exact, abs=1e-5)
+    assert compute_values(model, sequences_for(model), 1000)[:, 0] == pytest.approx(exact, abs=1e-5)
 
 
 def test_a_tokens_int8_product_does_not_depend_on_its_batch(backbone):

@@ -35,6 +35,7 @@ def test_a_layout_trains_merges_and_scores(name, card, tmp_path, caplog):
         "train.batch_size": 24,
         "train.epochs": 3,
         "train.warm_start": False,
+        "train.hardening": name == "qwen3",
         "train.learning_rate": 1e-3,
     }
     config = load_config(None, settings)

@@ -35,11 +35,11 @@ def test_a_run_learns_and_scores_the_same_on_the_cpu(backbone, tmp_path, setting
     assert np.abs(on_card - on_cpu).mean() < 0.02 * on_cpu.std()
 
 
-@pytest.mark.gpu(capability="7.5")
-def test_the_command_trains_with_every_default(backbone, pairs_file, tmp_path, cli):
-    result = cli(
-        "train", "--model", backbone, "--data", pairs_file, "--output", tmp_path, "data.eval_fraction=0.25"
-    )
+@pytest.mark.parametrize(
+    "settings", [only_on("8.6", [], name="a head"), only_on("7.5", ["data.eval_fraction=0.25"], name="steps")]
+)
+def test_the_command_trains_with_every_default(backbone, pairs_file, tmp_path, cli, settings):
+    result = cli("train", "--model", backbone, "--data", pairs_file, "--output", tmp_path, *settings)
     assert result.code == 0, result.err
     rewards = rewards_of(lora_rm.load(tmp_path))
     assert (rewards[:, 0] > rewards[:, 1]).all()
@@ -56,7 +56,7 @@ def test_a_run_learns_with_its_activations_in_host_memory(backbone, tmp_path):
 
 
 def test_a_resumed_run_is_the_unbroken_one(card, backbone, tmp_path):
-    settings = SAVING | {"train.max_steps": 4, "train.ema_decay": 0.8, "lora.dropout": 0.1}
+    settings = SAVING | {"train.max_steps": 4, "lora.dropout": 0.1}
     whole = run(backbone, PAIRS, tmp_path / "whole", settings).folder
     crash(backbone, PAIRS, tmp_path / "broken", settings, step=3)
     resumed = run(backbone, PAIRS, tmp_path / "broken", settings, resume=True).folder
@@ -73,19 +73,16 @@ def test_a_resumed_run_is_the_unbroken_one(card, backbone, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "most"),
+    "settings",
     [
-        pytest.param({}, 1, id="defaults"),
+        pytest.param({}, id="defaults"),
         only_on(
-            "7.5", {"model.host_embeddings": True, "train.checkpoint_blocks": "all"}, 1, name="little memory"
+            "7.5", {"model.host_embeddings": True, "train.checkpoint_blocks": "all"}, name="little memory"
         ),
-        only_on("8.6", {"train.products": "int8", "model.quantization": "nf4"}, 1, name="int8"),
-        only_on("8.6", {"train.ema_decay": 0.9}, 2, name="moving average"),
+        only_on("8.6", {"train.products": "int8", "model.quantization": "nf4"}, name="int8"),
     ],
 )
-def test_the_host_waits_once_a_step_and_once_more_for_a_moving_average(
-    card, backbone, tmp_path, settings, most
-):
+def test_the_host_waits_once_a_step(card, backbone, tmp_path, settings):
     after = []
     settings = settings | {"train.max_steps": 3, "train.token_budget": 64, "data.eval_fraction": 0}
     with host_waits(card) as so_far:
@@ -98,7 +95,7 @@ def test_the_host_waits_once_a_step_and_once_more_for_a_moving_average(
         )
     assert lines(tmp_path, "train")[1]["micro_batches"] > 1
     waits = after[1] - after[0]
-    assert 1 <= waits.total() <= most, waits
+    assert waits.total() == 1, waits
 
 
 @pytest.mark.gpu(capability="8.6", count=2)

@@ -275,19 +275,20 @@ def test_a_backbone_that_reads_its_padding_is_not_padded(backbone_of, monkeypatc
 
 def test_scoring_splits_a_batch_that_runs_out_of_memory(backbone, monkeypatch):
     model = make_model(backbone)
-    expected, real = rewards(model), model.rewards
+    expected, real = rewards(model), model.outputs
 
     def limited(batch):
         if len(batch.sequences) > most:
             raise torch.OutOfMemoryError
         return real(batch)
 
-    monkeypatch.setattr(model, "rewards", limited)
+    monkeypatch.setattr(model, "outputs", limited)
     most = 2
-    assert inference.compute_rewards(model, sequences_for(model), 10_000) == pytest.approx(expected, abs=1e-5)
+    values = inference.compute_values(model, sequences_for(model), 10_000)
+    assert values[:, 0] == pytest.approx(expected, abs=1e-5)
     most = 0
     with pytest.raises(DataError, match=r"data\.max_length"):
-        inference.compute_rewards(model, sequences_for(model), 10_000)
+        inference.compute_values(model, sequences_for(model), 10_000)
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99"])

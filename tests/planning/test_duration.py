@@ -3,6 +3,7 @@
 import pytest
 
 import lora_rm
+from lora_rm.training.settings import USUAL_DEPTH
 
 pytestmark = pytest.mark.slow
 
@@ -37,27 +38,37 @@ def test_the_time_covers_the_stages_that_the_run_has():
     whole = planned()
     stages = whole["stages"]
     assert whole["seconds"] == sum(stages.values())
+    all_blocks = planned(settings={"model.layers": 1.0})["stages"]
     # A forward pass over all that the steps go through forward and backward, and some of it twice.
-    assert 1 / 3 < stages["warm_start"] / stages["steps"] < 0.7
-    assert planned(REWARD_MODEL)["stages"] == stages | {"warm_start": 0}
+    assert 1 / 3 < all_blocks["warm_start"] / all_blocks["steps"] < 0.7
+    assert stages["steps"] == pytest.approx(USUAL_DEPTH * all_blocks["steps"])
+    assert planned(REWARD_MODEL)["stages"] == all_blocks | {"warm_start": 0}
+    assert planned(settings={"train.hardening": False})["stages"]["hardening"] == 0 < stages["hardening"]
     assert planned(settings={"train.warm_start": False})["stages"]["warm_start"] == 0
     assert planned(settings={"data.eval_fraction": 0})["stages"]["evaluations"] == 0
     assert planned(settings={"train.max_time": "2m"})["seconds"] == pytest.approx(120)
 
 
+def test_a_head_alone_is_timed_without_steps():
+    few = planned(settings={"train.batch_size": None})
+    assert (few["steps"], few["stages"]["steps"], few["stages"]["evaluations"]) == (0, 0, 0)
+    assert few["stages"]["warm_start"] > planned()["stages"]["warm_start"]  # Nothing is held out.
+
+
 def test_each_evaluation_of_a_real_run_is_counted(backbone, tmp_path):
     rows = [{"prompt": f"q{n}", "chosen": "yes", "rejected": "no"} for n in range(24)]
-    settings = {"train.batch_size": 1, "data.eval_fraction": 0.05, "train.warm_start": False}
+    settings = {"train.batch_size": 1, "data.eval_fraction": 0.05, "train.epochs": 1}
     options = {"model": backbone, "data": rows}
     events = []
     lora_rm.train(**options, settings=settings, output=tmp_path, callbacks=[events.append])
-    passes = sum(event.kind == "eval" for event in events)
+    work = [event.metrics for event in events if event.kind == "work"]
+    passes = sum(each["task"] == "Evaluating" and not each["done"] for each in work)
 
     def seconds(more):
         return lora_rm.plan(**options, card="T4", settings=settings | more)["stages"]["evaluations"]
 
-    assert passes > 2
-    assert seconds({}) / passes == pytest.approx(seconds({"train.eval_every": 1000}) / 2)
+    assert passes > 3  # Before the steps, after them, and after hardening.
+    assert seconds({}) / passes == pytest.approx(seconds({"train.eval_every": 1000}) / 3)
 
 
 @pytest.mark.gpu(capability="7.5", simulated=True, values=False, gib=15)

@@ -55,8 +55,10 @@ def test_the_count_follows_weights_and_whole_rankings(backbone, tmp_path, weight
     assert (work.steps, work.tokens) == (trained.summary["steps"], trained.summary["tokens_computed"])
 
 
-def test_a_frozen_backbone_is_paid_for_once(backbone):
+def test_a_frozen_backbone_is_paid_for_in_each_epoch(backbone):
     config = load_config(None, {"model.name": backbone, "data.train": PAIRS, "freeze.policy": "backbone"})
     store = prepare_data(config.data, load_encoder(config.model), 0).train
-    plan, longer = make_plan(config, store=store), load_config(None, dict(config), {"train.epochs": 5})
-    assert estimate_work(longer, plan, store).flops == pytest.approx(estimate_work(config, plan, store).flops)
+    plan = make_plan(config, store=store)
+    none, one, five = (estimate_work(config.changed({"train.epochs": n}), plan, store) for n in (0, 1, 5))
+    assert none.flops == 0 < one.flops
+    assert five.flops == pytest.approx(5 * one.flops, rel=0.05)
