@@ -64,6 +64,8 @@ _FILES: dict[str, Any] = {
     "tokens": "<i4", "sequences": SEQUENCE, "judgments": JUDGMENT, "ties": TIE, _RECORDS: "u1",
 }  # fmt: skip
 _RECORD_SCHEMA = pyarrow.schema({"json": pyarrow.large_string()})
+# Of a judgment. Runs store the hash and resume only if it is the same, so later fields stay out of it.
+_HASHED_BYTES = 75
 _BATCH_RESPONSES = 512
 _BATCH_CHARACTERS = 2_000_000
 _MAX_REMEMBERED = 200_000
@@ -364,7 +366,8 @@ class _Writer:
         """Write its judgments, and return the record as JSON."""
         number = self._counts["records"]
         judgments = judgments_of(record, number, links.prompt, sequences, self._attributes)
-        self.content.update(judgments)
+        for start in range(0, len(judgments), JUDGMENT.itemsize):
+            self.content.update(judgments[start : start + _HASHED_BYTES])
         self._files["judgments"].write(judgments)
         self._files["ties"].write(links.ties(number))
         self._counts["records"] += 1
