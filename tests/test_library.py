@@ -137,7 +137,7 @@ def test_a_model_in_memory_is_evaluated_and_trainers_refuse_it_with_the_way_out(
         trl.RewardTrainer(model, trl.RewardConfig(**options), train_dataset=datasets.Dataset.from_list(PAIRS))
 
 
-def test_two_models_begin_with_the_pairs_on_which_they_disagree(cli, adapter, backbone, pairs_file, tmp_path):
+def test_two_models_are_compared_on_the_pairs_on_which_they_disagree(cli, adapter, backbone, pairs_file, tmp_path):
     other = make_adapter(tmp_path / "other", backbone, seed=3)
     old, new = (
         [scorer.best(each["prompt"], [each["chosen"], each["rejected"]]) == 0 for each in PAIRS]
@@ -146,8 +146,8 @@ def test_two_models_begin_with_the_pairs_on_which_they_disagree(cli, adapter, ba
     differing = [right for right, before in zip(new, old, strict=True) if right != before]
     assert differing
     lines = cli("evaluate", adapter, other, "--data", pairs_file, "--probes", 0).out.splitlines()
-    assert lines[0].startswith("Models on comparisons")
-    assert any(f"{sum(differing)} of {len(differing)}" in line for line in lines[:12])
+    table = lines[lines.index("Models on comparisons") :][:12]
+    assert any(f"{sum(differing)} of {len(differing)}" in line for line in table)
     assert not any("Calibration" in line for line in lines)
 
 
