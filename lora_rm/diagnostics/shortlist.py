@@ -84,7 +84,7 @@ def with_stand_in(config: Config, name: str, scratch: Path) -> Config:
     backbone = BACKBONES[name]
     changes = {**backbone.changes, "max_position_embeddings": backbone.context}
     if backbone.is_reward_model:
-        changes["architectures"] = ["Qwen3ForSequenceClassification"]
+        changes |= {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
     folder = write_shape(backbone.shape, scratch / name, weights=False, **changes)
     return load_config(None, dict(config), {"model.name": folder})
 
