@@ -84,14 +84,19 @@ def test_a_runs_report_sets_apart_the_prompts_that_it_trained_on(tmp_path):
 
 
 @pytest.mark.slow
-def test_report_on_100000_comparisons_stays_small(tmp_path):
-    write_metrics(tmp_path, 20_000)
-    random = np.random.default_rng(0)
-    chosen, rejected = random.normal(1, size=100_000), random.normal(size=100_000)
-    records = [pair(f"q{n}", "a" * (n % 90), "b" * (n % 70), source=f"s{n % 500}") for n in range(100_000)]
-    for worst in np.argsort(chosen - rejected)[:20]:
-        records[worst] = pair(f"{worst}" + "<" * 200_000, '"' * 200_000, "&" * 200_000)
-    assert report(tmp_path, records, [chosen, rejected]).stat().st_size < 1_500_000
+def test_a_report_is_small_and_does_not_grow_with_the_run(tmp_path):
+    def size(count):
+        write_metrics(tmp_path, count)
+        random = np.random.default_rng(0)
+        chosen, rejected = random.normal(1, size=count), random.normal(size=count)
+        sources = [f"s{n % (count // 50)}" for n in range(count)]
+        records = [pair(f"q{n}", "a" * (n % 90), "b" * (n % 70), source=sources[n]) for n in range(count)]
+        for worst in np.argsort(chosen - rejected)[:20]:
+            records[worst] = pair(f"{worst}" + "<" * 200_000, '"' * 200_000, "&" * 200_000)
+        return report(tmp_path, records, [chosen, rejected]).stat().st_size
+
+    small, large = size(2000), size(6000)
+    assert large < min(small + 20_000, 1_500_000)
 
 
 def test_mistakes_come_most_confident_first_and_are_no_formulas(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import lora_rm
+from lora_rm.artifacts.manifest import read_manifest
 from lora_rm.config.loading import load_config
 from lora_rm.diagnostics.shapes import write_shape
 from lora_rm.errors import ConfigError, ModelError
@@ -188,7 +189,7 @@ def test_a_run_that_does_not_fit_trains_evaluates_and_resumes_by_itself(
     seen = []
     options = {"resume": True, "callbacks": [lambda event: seen.append(waiting(event.model))]}
     resumed = run(backbone, PAIRS[:8], tmp_path / "streamed", settings, **options)
-    assert seen[0] == seen[-1] == [0, 1, 2, 3]
+    assert seen[0] == seen[-1] == list(range(read_manifest(resident.adapter).layers or 4))
     found, expected = (
         torch.cat([t.flatten().float() for t in final_tensors(each.folder).values()])
         for each in (resumed, resident)

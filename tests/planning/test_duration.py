@@ -1,9 +1,12 @@
 """The plan's time, for each card and each stage of a run."""
 
+from unittest import mock
+
 import pytest
 
 import lora_rm
 from lora_rm.training.settings import USUAL_DEPTH
+from lora_rm.training.validation import Validator
 
 pytestmark = pytest.mark.slow
 
@@ -59,10 +62,9 @@ def test_each_evaluation_of_a_real_run_is_counted(backbone, tmp_path):
     rows = [{"prompt": f"q{n}", "chosen": "yes", "rejected": "no"} for n in range(24)]
     settings = {"train.batch_size": 1, "data.eval_fraction": 0.05, "train.epochs": 1}
     options = {"model": backbone, "data": rows}
-    events = []
-    lora_rm.train(**options, settings=settings, output=tmp_path, callbacks=[events.append])
-    work = [event.metrics for event in events if event.kind == "work"]
-    passes = sum(each["task"] == "Evaluating" and not each["done"] for each in work)
+    with mock.patch.object(Validator, "values", autospec=True, side_effect=Validator.values) as values:
+        lora_rm.train(**options, settings=settings, output=tmp_path)
+    passes = values.call_count
 
     def seconds(more):
         return lora_rm.plan(**options, card="T4", settings=settings | more)["stages"]["evaluations"]
