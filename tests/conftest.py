@@ -157,6 +157,12 @@ def pairs_file(tmp_path_factory):
 
 
 @pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the report takes longer than a tiny run. tests/cli/test_train.py checks it."""
+    monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *arguments: None)
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys):
     """Run `lora-rm` in this process."""
     from lora_rm.cli.app import main

@@ -113,6 +113,7 @@ def test_a_checkpoint_resumes_from_its_weights_with_its_hold_out(old):
         assert rewards(run) == expected(old, "run")
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_config_trains_again(old):
     summary = lora_rm.train(old / "run/config.yaml", output=old / "again").summary
     assert summary["steps"] == 6

@@ -4,7 +4,6 @@ import html
 import json
 import logging
 import re
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -137,7 +136,9 @@ def test_a_model_in_memory_is_evaluated_and_trainers_refuse_it_with_the_way_out(
         trl.RewardTrainer(model, trl.RewardConfig(**options), train_dataset=datasets.Dataset.from_list(PAIRS))
 
 
-def test_two_models_are_compared_on_the_pairs_on_which_they_disagree(cli, adapter, backbone, pairs_file, tmp_path):
+def test_two_models_are_compared_on_the_pairs_on_which_they_disagree(
+    cli, adapter, backbone, pairs_file, tmp_path
+):
     other = make_adapter(tmp_path / "other", backbone, seed=3)
     old, new = (
         [scorer.best(each["prompt"], [each["chosen"], each["rejected"]]) == 0 for each in PAIRS]
@@ -149,28 +150,6 @@ def test_two_models_are_compared_on_the_pairs_on_which_they_disagree(cli, adapte
     table = lines[lines.index("Models on comparisons") :][:12]
     assert any(f"{sum(differing)} of {len(differing)}" in line for line in table)
     assert not any("Calibration" in line for line in lines)
-
-
-@pytest.mark.slow
-def test_importing_and_loading_are_silent_and_offline(adapter):
-    """bitsandbytes fetches a kernel only on a CPU with AVX512-BF16, which this one claims to have."""
-    code = """
-import ctypes, sys
-asked = []
-def refuse(event, details):
-    if event in ("socket.connect", "socket.getaddrinfo"):
-        asked.append(details)
-        raise OSError("offline")
-sys.addaudithook(refuse)
-ctypes.CDLL.has_avx512bf16_cpu = staticmethod(lambda: True)
-import lora_rm
-lora_rm.load(sys.argv[1]).score("Hi", ["Hello."])
-from bitsandbytes.backends.cpu import ops
-import kernels
-assert ops.gemm_4bit_forward_kernel is None and not asked, asked
-"""
-    result = subprocess.run([sys.executable, "-c", code, adapter], capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
 def test_from_pretrained_takes_familiar_keywords(backbone):

@@ -18,12 +18,7 @@ from lora_rm.records import text_of
 from tests.tiny import PAIRS
 from tests.training.helpers import run, write_rows
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *arguments: None)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
 def ranking(number, size, levels=1000, prompt="Which one? " * 20):

@@ -36,13 +36,34 @@ def edit_manifest(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding="utf-8")
 
 
-def test_a_new_process_gives_the_same_rewards(backbone, tmp_path):
+# bitsandbytes fetches a kernel only on a CPU with AVX512-BF16, which this one claims to have.
+OFFLINE = """
+import ctypes, sys
+asked = []
+def refuse(event, details):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        asked.append(details)
+        raise OSError("offline")
+sys.addaudithook(refuse)
+ctypes.CDLL.has_avx512bf16_cpu = staticmethod(lambda: True)
+import lora_rm
+print(lora_rm.load(sys.argv[1]).score(sys.argv[2], sys.argv[3:]))
+from bitsandbytes.backends.cpu import ops
+import kernels
+assert ops.gemm_4bit_forward_kernel is None and not asked, asked
+"""
+
+
+def test_a_new_process_gives_the_same_rewards_in_silence_and_offline(backbone, tmp_path):
     model = make_model(backbone, **{"freeze.train_norms": True, "model.new_tokens": ["<verdict>"]})
     model.save_pretrained(tmp_path)
-    question = ("<verdict>" + QUESTION[0], QUESTION[1])
-    program = f"import lora_rm, sys; print(lora_rm.load(sys.argv[1]).score(*{question!r}))"
-    output = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, check=True).stdout
-    assert json.loads(output) == pytest.approx(lora_rm.Scorer.of(model).score(*question), abs=1e-6)
+    prompt, responses = "<verdict>" + QUESTION[0], QUESTION[1]
+    command = [sys.executable, "-c", OFFLINE, tmp_path, prompt, *responses]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(result.stdout) == pytest.approx(
+        lora_rm.Scorer.of(model).score(prompt, responses), abs=1e-6
+    )
 
 
 def test_a_sound_adapter_is_fetched_once_and_loads_in_silence(adapter, monkeypatch, caplog):

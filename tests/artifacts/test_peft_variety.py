@@ -156,6 +156,7 @@ def test_an_sft_adapter_from_the_hub(backbone, tmp_path, monkeypatch):
     assert (model.source.name, model.peft_config.r) == (str(backbone.resolve()), 2)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_training_from_an_sft_adapter_gives_an_ordinary_adapter(cli, backbone, pairs_file, tmp_path):
     save(backbone, sft := tmp_path / "sft", "CAUSAL_LM", r=2, target_modules=["q_proj"])
     run = tmp_path / "run"

@@ -170,6 +170,7 @@ def test_a_deadline_decides_which_backbone_ends_in_time(pairs_file):
 
 
 @pytest.mark.usefixtures("few_backbones")
+@pytest.mark.usefixtures("no_report")
 def test_the_printed_command_trains_what_was_planned(cli, backbone, pairs_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(pairs_file, "my pairs; $new.jsonl")

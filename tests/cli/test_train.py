@@ -21,6 +21,7 @@ def test_train_with_the_defaults_writes_the_run_folder(cli, backbone, pairs_file
     assert "train.epochs=1" in result.err
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_run_shows_its_steps_and_says_that_its_deadline_shortened_it(cli, backbone, pairs_file, tmp_path):
     settings = ["train.epochs=50", "train.max_time=0.001", "train.hardening=false"]
     result = cli("train", "--model", backbone, "--data", pairs_file, "--output", tmp_path / "run", *settings)
@@ -28,6 +29,7 @@ def test_a_run_shows_its_steps_and_says_that_its_deadline_shortened_it(cli, back
     assert all(word in result.err for word in ("Held out", "Step 1/", "comparisons/s", "iB", "left"))
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, tmp_path, monkeypatch):
     monkeypatch.setattr(stderr, "_force_terminal", True)
     monkeypatch.setenv("TERM", "xterm")

@@ -88,6 +88,7 @@ def as_pairs(records):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
 def test_a_corrected_ab_sheet_trains_with_every_row(tmp_path, backbone, cli):
     rows = [
         {"Id": f"{n:03}", "Asked": prompt, "Old": (GOOD, BAD)[n % 2], "New": (BAD, GOOD)[n % 2]}

@@ -68,6 +68,7 @@ def test_without_data_the_hold_out_is_used_with_its_origin(run):
     assert "swapped for flattery" in page
 
 
+@pytest.mark.usefixtures("no_report")
 def test_the_hold_out_keeps_columns_named_like_its_own(backbone, tmp_path):
     data = write(tmp_path / "pairs.jsonl", [pair | {"source": "forum", "row": "B"} for pair in PAIRS])
     run = lora_rm.train(model=backbone, data=data, output=tmp_path / "run", settings={"train.max_steps": 1})

@@ -138,6 +138,7 @@ def test_attributes_beside_pairs_and_a_model_of_one_output(cli, backbone, adapte
 
 @pytest.mark.slow
 @pytest.mark.parametrize("role", ["score", "attributes"])
+@pytest.mark.usefixtures("no_report")
 def test_a_rating_in_which_lower_is_better_is_predicted_as_it_was_written(backbone, tmp_path, role):
     rows = [{"prompt": p, "response": r, "errors": 11 if good else 15} for p, r, good in SIDES]
     data, mistakes = write_rows(tmp_path / "errors.jsonl", rows), tmp_path / "mistakes.jsonl"

@@ -152,6 +152,7 @@ def test_the_files_of_a_folder_are_told_apart_and_a_list_gives_its_places(scorer
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
 def test_a_hold_out_finds_its_rows_while_the_runs_data_is_unchanged(backbone, tmp_path):
     data = write_rows(tmp_path / "votes.jsonl", VOTES)
     trained = run(backbone, data, tmp_path / "run", COLD | {"train.max_steps": 1, "data.eval_fraction": 0.4})

@@ -32,7 +32,7 @@ from tests.export.plain import (
 )
 from tests.mixtures import rounded
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 OPTIONS = [
     ("llama", {"model.double_quantization": False, "lora.rslora": True, "lora.alpha": 3}),
     ("llama", {"lora.dora": True}),
@@ -160,16 +160,13 @@ def test_chain(tmp_path, monkeypatch, architecture, settings):
     # Small enough that tables are cut into pieces, and models into shards.
     monkeypatch.setattr("lora_rm.artifacts.weights._PIECE_VALUES", 32 * 67)
     monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
-    # Its charts would take longer than the rest of the chain.
-    monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
     check_chain(tmp_path / "run", shallow_backbone(tmp_path / "base", architecture), settings)
     assert (tmp_path / "run/merged" / "model.safetensors.index.json").exists()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "bert"])
-def test_a_run_with_every_default_merges(tmp_path, monkeypatch, backbone_of, architecture):
+def test_a_run_with_every_default_merges(tmp_path, backbone_of, architecture):
     """It chooses its depth, fits only the head, and hardens that."""
-    monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
     events = []
     run = lora_rm.train(
         model=backbone_of(architecture), data=tiny.PAIRS, output=tmp_path / "run", callbacks=[events.append]

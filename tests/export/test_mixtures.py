@@ -22,12 +22,7 @@ from tests.export.plain import (
 from tests.export.test_chain import train
 from tests.fixtures import make
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr("lora_rm.training.outputs.write_training_report", lambda *_: None)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
 
 # test_chain.py takes each architecture in NF4, as transformers saves it.

@@ -10,7 +10,7 @@ from tests.tiny import PAIRS
 from tests.training.helpers import COLD, SAVING, assert_identical, crash, final_tensors, lines, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_report"), pytest.mark.slow]
-LEARNING = COLD | {"train.max_steps": 8, "data.eval_fraction": 0}
+LEARNING = COLD | {"train.max_steps": 8, "data.eval_fraction": 0, "model.layers": 2}
 
 
 def assert_learned(folder):

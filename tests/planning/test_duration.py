@@ -49,7 +49,7 @@ def test_the_time_covers_the_stages_that_the_run_has():
     assert planned(settings={"train.hardening": False})["stages"]["hardening"] == 0 < stages["hardening"]
     assert planned(settings={"train.warm_start": False})["stages"]["warm_start"] == 0
     assert planned(settings={"data.eval_fraction": 0})["stages"]["evaluations"] == 0
-    assert planned(settings={"train.max_time": "2m"})["seconds"] == pytest.approx(120)
+    assert planned(settings={"train.max_time": "5m"})["seconds"] == pytest.approx(300)
 
 
 def test_a_head_alone_is_timed_without_steps():
@@ -58,6 +58,7 @@ def test_a_head_alone_is_timed_without_steps():
     assert few["stages"]["warm_start"] > planned()["stages"]["warm_start"]  # Nothing is held out.
 
 
+@pytest.mark.usefixtures("no_report")
 def test_each_evaluation_of_a_real_run_is_counted(backbone, tmp_path):
     rows = [{"prompt": f"q{n}", "chosen": "yes", "rejected": "no"} for n in range(24)]
     settings = {"train.batch_size": 1, "data.eval_fraction": 0.05, "train.epochs": 1}

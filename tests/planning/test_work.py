@@ -44,6 +44,7 @@ def test_tokens_and_arithmetic_match_what_training_does(tmp_path, freeze):
 
 @pytest.mark.parametrize("loss", ["bradley_terry", "plackett_luce"])
 @pytest.mark.parametrize("weight", [0.5, 2])
+@pytest.mark.usefixtures("no_report")
 def test_the_count_follows_weights_and_whole_rankings(backbone, tmp_path, weight, loss):
     rows = [{"prompt": f"q{n}", "responses": [*"abcd"], "scores": [4, 3, 2, 1]} for n in range(6)]
     source = {"path": write_rows(tmp_path / "rankings.jsonl", rows), "weight": weight}
