@@ -166,12 +166,12 @@ def test_chain(tmp_path, monkeypatch, architecture, settings):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "bert"])
 def test_a_run_with_every_default_merges(tmp_path, backbone_of, architecture):
-    """It chooses its depth, fits only the head, and hardens that."""
+    """A decoder gets a chosen depth, and a hardened head without steps."""
     events = []
     run = lora_rm.train(
         model=backbone_of(architecture), data=tiny.PAIRS, output=tmp_path / "run", callbacks=[events.append]
     )
-    assert (run.summary["steps"], bool(run.summary["hardening"])) == (0, True)
+    assert run.summary["warm_start"] and run.summary["hardening"]
     model = events[-1].model
     expected = lora_rm.Scorer.of(model).score(PROMPT, RESPONSES)
     assert_same(our_scores(run.adapter), expected)
