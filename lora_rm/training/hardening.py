@@ -48,6 +48,8 @@ _MOST_MOVE, _MOST_MOVE_SHARE = 0.6, 0.35
 class Hardened:
     change: Tensor
     """(outputs, width), to add to the head's weights."""
+    moves: Features
+    """What `change` adds to the labelled responses' outputs."""
     unseen_change: Features
     """For the labelled responses' outputs: from those with `change` to those with one that never saw them."""
     figures: dict[str, float]
@@ -120,7 +122,8 @@ def harden(forward: Forward, store: Store, config: Config, known: Features | Non
         "share": share,
     }
     change = share * spread[:, None] * torch.from_numpy(fit.weight).float()
-    return Hardened(change, Features(ids, share * unseen - labelled.values @ change.T), figures)
+    moved = labelled.values @ change.T
+    return Hardened(change, Features(ids, moved), Features(ids, share * unseen - moved), figures)
 
 
 def _sample(store: Store, known: Features | None, seed: int) -> Store:

@@ -150,6 +150,19 @@ class Objective:
         offsets = weights[_OFFSETS].detach()
         return {_OFFSETS: offsets.lerp(offsets.new_tensor(self.prior_offsets), 1 - factor)}
 
+    def moved_offsets(self, moves: Tensor, store: Store, ids: Indices) -> dict[str, Tensor]:
+        """Those that keep each source's mean prediction, when these responses' outputs grow by `moves`."""
+        if not self.has_single_labels:
+            return {}
+        own = {name: each.detach().cpu().clone() for name, each in self.parameters.items()}
+        if self.attributes:
+            moves = torch.cat([(moves @ own[_MIX])[:, None], moves], dim=1)
+        for source, column in self._kinds:
+            is_own = torch.from_numpy(np.isin(ids, store.response[store.source == source]))
+            move = (moves[is_own] if is_own.any() else moves)[:, column].mean()
+            own[_OFFSETS][source, column] -= own[_LOG_SLOPES][source, column].exp() * move
+        return {_OFFSETS: own[_OFFSETS]}
+
     def readout(self, weights: Mapping[str, Tensor]) -> Readout:
         """What a model with these weights, the objective's among them, makes of its head's outputs."""
         own = {name: weights[name].detach().cpu().double().numpy() for name in self.parameters}

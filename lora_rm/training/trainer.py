@@ -259,7 +259,8 @@ class Trainer:
             return {}
         self.validator.add_unseen_change(train, hardened.unseen_change)
         self.state.hardening = {**hardened.figures, "seconds": self.monitor.seconds() - started}
-        return {f"{head.layer_name}.weight": head.weight.detach().cpu() + hardened.change}
+        offsets = self.stepper.objective.moved_offsets(hardened.moves.values, train, hardened.moves.ids)
+        return {f"{head.layer_name}.weight": head.weight.detach().cpu() + hardened.change, **offsets}
 
     @property
     def _result(self) -> Tensors:
