@@ -109,9 +109,9 @@ def test_each_source_still_gets_its_own_scale(trained, sources):
         figures = lora_rm.evaluate(
             trained.adapter, [sources[kind]], probes=0, settings={"data.on_error": "skip"}
         )
-        (scale,) = (entry["scale"] for entry in figures["labels"])
-        assert not scale["fitted"]
-        assert low < scale["offset"] < high
+        (entry,) = figures["labels"]
+        assert not entry["scale"]["fitted"]
+        assert entry["mae"] < (high - low) / 3
 
 
 def test_an_adapter_alone_finds_its_base_and_trains_on(trained, sources, tmp_path):
