@@ -4,7 +4,7 @@ import warnings
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name in __init__.pyi is imported on first use, so that `import lora_rm` loads no torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -67,8 +67,8 @@ def test_the_python_in_the_readme(folder):
 
 
 def test_the_python_in_the_docs(folder):
-    assert (run_python("docs/training.md")["run"].adapter / "lora_rm.json").exists()
-    trained = run_python("docs/freezing.md")["model"].trained_parameters()
+    run = run_python("docs/training.md")["run"]
+    trained = lora_rm.RewardModel.from_pretrained(run.adapter).trained_parameters()
     assert {name.split(".")[2] for name in trained if "lora_" in name} == {"0", "2"}
 
 

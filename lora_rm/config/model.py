@@ -118,7 +118,7 @@ class FreezeSettings(Section):
     policy: Literal["none", "bottom", "all_but_top", "gradual", "pattern", "backbone"] | FreezeFunction = (
         "none"
     )
-    """[Which layers get no adapter](freezing.md). From Python, also a function."""
+    """[Which layers get no adapter](training.md#freezing). From Python, also a function."""
     layers: Blocks | None = Field(None, ge=0)
     """How many blocks `bottom` freezes, or `all_but_top` and `gradual` train: a count, or a fraction such as
     `0.5`."""

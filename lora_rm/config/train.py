@@ -56,7 +56,7 @@ class TrainSettings(Section):
     """A deadline for the whole run, such as `8h`. If the steps would pass it, the schedule is compressed."""
     batch_size: int | None = Field(None, ge=1)
     """The comparisons and labelled responses in a step, over all processes. It need not fit in memory.
-    By default 32, and [fewer in a short run](training.md#the-learning-rate-and-the-batch-size)."""
+    By default 32, and [fewer in a short run](training.md#the-recipe)."""
     group_size: int | None = Field(None, ge=1)
     """The most comparisons of one prompt that [share a step](contributing/architecture.md#steps)."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -64,7 +64,7 @@ class TrainSettings(Section):
 
     learning_rate: float | None = Field(None, gt=0)
     """The peak learning rate. By default the run
-    [chooses one](training.md#the-learning-rate-and-the-batch-size) from the backbone's width."""
+    [chooses one](training.md#the-recipe) from the backbone's width."""
     head_learning_rate: float | None = Field(None, ge=0)
     """The head's peak learning rate. By default, `learning_rate`."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -85,7 +85,7 @@ class TrainSettings(Section):
     warm_start_sequences: int = Field(4096, ge=16)
     """The warm start stops reading after about this many sequences."""
     rescale_head: bool = True
-    """[Scale the warm-started head](training.md#the-heads-scale) down before the first step, and let held-out
+    """[Scale the warm-started head](training.md#the-recipe) down before the first step, and let held-out
     data pick its final scale."""
     hardening: bool = True
     """Make good responses beat [what a policy tries](training.md#hardening), such as padding or flattery."""
