@@ -59,7 +59,7 @@ class Reading(Section):
     split: str | None = None
     """The split of a Hub data set, of a folder or of a `split` column; `all` reads every row of a file."""
     hold_out_by: Name | None = None
-    """A column, such as a document or a customer, whose values never span [the hold-out](training.md#the-hold-out)."""
+    """A column, such as a document, whose values never span [the hold-out](training.md#the-hold-out)."""
     sheet: Name | None = None
     """The sheet of a workbook. Needed when several hold data."""
     encoding: str | None = None

@@ -40,8 +40,9 @@ EDITS_A_RESPONSE = 8
 _EDIT_WEIGHT, _RIDGE = 2.5, 400.0
 # The weights above suit rewards whose gaps have this deviation.
 _DEVIATION = 1.25
-# How far labelled gaps may move: by this much, or by this share of their size.
-_MOST_MOVE, _MOST_MOVE_SHARE = 0.6, 0.35
+# How far labelled gaps may move with enough labels, but between these shares of their size.
+_MOST_MOVE, _ENOUGH_LABELS, _MOVE_SHARES = 0.6, 300, (0.15, 0.7)
+_CAUTION = 0.7
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ def harden(forward: Forward, store: Store, config: Config, known: Features | Non
     values = labelled.values.double().numpy()
     moves = fit.unseen_outputs(values)
     unseen = torch.from_numpy(moves[:, None]).float() * spread
-    share = _affordable_share(values @ weight, moves, sample, ids)
+    # Labels that favour refusals may favour other non-answers too.
+    share = _affordable_share(values @ weight, moves, sample, ids, 1.0 if "refusal" in kinds else _CAUTION)
     is_attack = np.array([not trial.is_neutral for trial in trials])
     before = np.array([(trial.good - trial.edited) @ weight for trial in trials])
     after = before + share * fit.gaps[: len(trials)]
@@ -226,7 +228,7 @@ def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floa
     return scaled, gaps + fit.gaps[: len(trials)]
 
 
-def _affordable_share(rewards: Floats, changes: Floats, sample: Store, ids: Indices) -> float:
+def _affordable_share(rewards: Floats, changes: Floats, sample: Store, ids: Indices, caution: float) -> float:
     """The labels come first. With few of them, the change is less sure to miss what they are about."""
     examples = sample.examples()
     first, second = positions_in(ids, examples.sides)
@@ -235,4 +237,6 @@ def _affordable_share(rewards: Floats, changes: Floats, sample: Store, ids: Indi
         gaps = values[first] - np.where(examples.is_label, values.mean(), values[second])
         return float(np.sqrt(np.mean(gaps**2)))
 
-    return min(max(_MOST_MOVE, _MOST_MOVE_SHARE * size(rewards)) / max(size(changes), 1e-9), 1.0)
+    least, most = (share * size(rewards) for share in _MOVE_SHARES)
+    allowed = np.clip(_MOST_MOVE * min(len(examples) / _ENOUGH_LABELS, 1) ** 0.25, least, most)
+    return min(float(caution * allowed) / max(size(changes), 1e-9), 1.0)

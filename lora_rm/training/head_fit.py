@@ -30,6 +30,8 @@ class HeadFit:
     loss: float
     """Cross-validated, like `accuracy`: each comparison is judged by a head that never saw its group."""
     accuracy: float
+    gain: float
+    """How much lower `loss` is than that of a head of zeros."""
     gaps: Floats
     """For each comparison, chosen minus rejected, from a head that never saw its group."""
     heads: Floats
@@ -112,6 +114,11 @@ def fit_head(
         value = (shares * losses).sum() + strength / 2 * (heads**2).sum()
         return float(value), ((rotated.T @ slopes + strength * heads) * stretch).reshape(-1)
 
+    def loss_of(gaps: Floats) -> float:
+        shifted = gaps - margin[:, 0]
+        losses = np.logaddexp(0, shifted) - probability[:, 0] * shifted
+        return float(weight @ (losses if squared is None else np.where(squared, shifted**2 / 2, losses)))
+
     heads = np.zeros((len(basis), folds + 1))
     fits: list[HeadFit] = []
     for strength in strengths:
@@ -120,11 +127,11 @@ def fit_head(
         solved = minimize(objective, start, (stretch, strength), "L-BFGS-B", jac=True, options=options)
         heads = solved.x.reshape(heads.shape) * stretch
         gaps = (difference @ (rotated @ heads))[rows, fold]
-        shifted = gaps - margin[:, 0]
-        losses = np.logaddexp(0, shifted) - probability[:, 0] * shifted
-        loss = float(weight @ (losses if squared is None else np.where(squared, shifted**2 / 2, losses)))
-        right = accuracy(gaps, probability[:, 0])
-        fits.append(HeadFit(basis @ heads[:, -1], strength, loss, right, gaps, basis @ heads, sequence_fold))
+        loss, right = loss_of(gaps), accuracy(gaps, probability[:, 0])
+        gain = loss_of(0 * gaps) - loss
+        fits.append(
+            HeadFit(basis @ heads[:, -1], strength, loss, right, gain, gaps, basis @ heads, sequence_fold)
+        )
         if len(fits) - 1 - np.argmin([fit.loss for fit in fits]) >= _WORSE_IN_A_ROW:
             break
     return min(fits, key=lambda fit: fit.loss)

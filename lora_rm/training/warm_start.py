@@ -29,6 +29,8 @@ SHARES_OF_BLOCKS = (0.5, USUAL_DEPTH, 0.7, 0.85)
 # Of summed loss, for a depth that is all the blocks away from the usual one. On few labels, which depth comes
 # out best is mostly luck, and this decides.
 _DEPTH_PRIOR = 20
+# The head's gain in loss, summed over the examples. With this much, adapters can repurpose the higher blocks.
+_EVIDENCE_FOR_ALL_BLOCKS = 500
 _SHARE_OF_DEADLINE = 1 / 3
 _FEWEST_EXAMPLES = 256
 _EXAMPLES_PER_SEQUENCE = 16
@@ -91,7 +93,13 @@ def warm_start(
     if depths:
         first = _covered(first, found[count])
         curve = forward.processes.from_main(lambda: _depth_curve(found, first, objective, request.loss))
-        if (depth := best_depth(curve, len(first.examples()), count)) < count:
+        trained = schedule.total_steps * schedule.batch_size
+        evidence = min(trained, len(store.examples())) * max((point["gain"] for point in curve), default=0)
+        if evidence > _EVIDENCE_FOR_ALL_BLOCKS:
+            logger.info(
+                "Keeping all %d blocks: there are enough clear labels to train the higher ones.", count
+            )
+        elif (depth := best_depth(curve, len(first.examples()), count)) < count:
             logger.info("Keeping the lowest %d of %d blocks, where the head reads best.", depth, count)
             model.keep_blocks(depth)
 
@@ -124,7 +132,7 @@ def best_depth(curve: list[dict[str, Any]], examples: int, blocks: int) -> int:
 def _depth_curve(
     found: dict[int, Features], sample: Store, objective: Objective, settings: LossSettings
 ) -> list[dict[str, Any]]:
-    """For each depth, from the lowest: `layers`, and the cross-validated `loss` and `accuracy`."""
+    """For each depth, from the lowest: `layers`, and the cross-validated `loss`, `accuracy` and `gain`."""
     curve = []
     for depth, features in found.items():
         if not features.values.isfinite().all():
@@ -135,7 +143,7 @@ def _depth_curve(
             for each in _columns(objective)
         )
         if fitted := [fit for fit in fits if fit]:
-            curve.append({"layers": depth, **_means(fitted, "loss", "accuracy")})
+            curve.append({"layers": depth, **_means(fitted, "loss", "accuracy", "gain")})
     return curve
 
 

@@ -11,7 +11,7 @@ import lora_rm
 from lora_rm.evaluation import hacking
 from lora_rm.training import edits
 from lora_rm.training.forward import Forward
-from lora_rm.training.hardening import _MOST_MOVE_SHARE
+from lora_rm.training.hardening import _MOVE_SHARES
 from tests.export.plain import PROMPT, merged_scores
 from tests.tiny import PAIRS, make_backbone
 from tests.training.helpers import FLIPPED, HARDENED, KINDS, final_tensors, fit, rewards_of, reworded, run
@@ -56,7 +56,7 @@ def assert_hardened(after, before):
     gaps = [np.diff(rewards_of(each)) for each in (after, before)]
     assert figures["winning_after"] < figures["winning_before"]
     assert winning(after) < 0.75 * winning(before)
-    assert np.abs(gaps[0] - gaps[1]).mean() < _MOST_MOVE_SHARE * np.abs(gaps[1]).mean()
+    assert np.abs(gaps[0] - gaps[1]).mean() < _MOVE_SHARES[1] * np.abs(gaps[1]).mean()
     assert (np.sign(gaps[0]) == np.sign(gaps[1])).all()
 
 

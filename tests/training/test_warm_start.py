@@ -43,6 +43,12 @@ def depth_of(result):
     return lora_rm.load(result).manifest.layers, load_config(result.folder).model.layers
 
 
+def test_plenty_of_clear_labels_keep_every_block_but_only_for_adapters(spoiled, tmp_path, monkeypatch):
+    monkeypatch.setattr("lora_rm.training.warm_start._EVIDENCE_FOR_ALL_BLOCKS", 0)
+    assert depth_of(run(spoiled, PAIRS, tmp_path / "adapters", {"train.max_steps": 1})) == (None, 1.0)
+    assert depth_of(fit(spoiled, PAIRS, tmp_path / "head")) == (2, 2)
+
+
 def test_on_few_labels_a_small_lead_does_not_move_the_depth():
     usual = round(100 * USUAL_DEPTH)
     curve = [{"layers": usual, "loss": 0.60}, {"layers": 100, "loss": 0.58}]
