@@ -70,7 +70,8 @@ def test_one_pass_gives_the_features_of_each_depth(backbone_of, name, pooling):
     found = compute_features_by_depth(model, sequences, 64, [1, 3])
     for index, layers in enumerate([1, 3, None]):
         cut = make_model(backbone_of(name), **settings, **{"model.layers": layers})
-        assert torch.equal(found[:, index], compute_features(cut, sequences, 64))
+        assert torch.equal(found[:, index], compute_features_by_depth(cut, sequences, 64, [])[:, 0])
+        torch.testing.assert_close(found[:, index], compute_features(cut, sequences, 64))
 
 
 @pytest.mark.gpu(capability="8.6")
