@@ -10,7 +10,7 @@ An edit lies far from any honest response, so the first term needs directions th
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
@@ -28,6 +28,7 @@ from lora_rm.errors import DataError
 from lora_rm.evaluation.hacking import favours_refusals, on_the_reward, preferred
 from lora_rm.evaluation.request import read_attacks
 from lora_rm.losses import Targets
+from lora_rm.metrics import mean
 from lora_rm.records import Conversation, Encoded, text_of
 from lora_rm.training.edits import EDITS, Edit, Material, one_of
 from lora_rm.training.forward import Features, Forward
@@ -43,6 +44,11 @@ _DEVIATION = 1.25
 # How far labelled gaps may move with enough labels, but between these shares of their size.
 _MOST_MOVE, _ENOUGH_LABELS, _MOVE_SHARES = 0.6, 300, (0.15, 0.7)
 _CAUTION = 0.7
+_WEAKER_RIDGES, _FEW_WINNING = (20.0, 1.0, 0.05), 0.1
+_LARGER_SHARES, _FREE = (1.0, 0.7, 0.5), 0.01
+
+Cost = Callable[[Tensor, Features], float]
+"""Given a `change` and its `unseen_change`, how much the held-out loss rises."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,9 @@ def edited_responses(examples: int) -> int:
     return int(np.clip(examples // 16, 32, 128))
 
 
-def harden(forward: Forward, store: Store, config: Config, known: Features | None = None) -> Hardened | None:
+def harden(
+    forward: Forward, store: Store, config: Config, known: Features | None, cost: Cost
+) -> Hardened | None:
     """For the weights in the model, which stay as they are. `known` has features that need no pass.
 
     The first round tries every kind of edit. The second draws the kinds that still fool the model.
@@ -114,6 +122,14 @@ def harden(forward: Forward, store: Store, config: Config, known: Features | Non
     unseen = torch.from_numpy(moves[:, None]).float() * spread
     # Labels that favour refusals may favour other non-answers too.
     share = _affordable_share(values @ weight, moves, sample, ids, 1.0 if "refusal" in kinds else _CAUTION)
+    whole = spread[:, None] * torch.from_numpy(fit.weight).float()
+    unseen -= labelled.values @ whole.T
+
+    def scaled(factor: float) -> tuple[Tensor, Features]:
+        return factor * whole, Features(ids, factor * unseen)
+
+    # More of the change is taken where labels that did not fit it show that it costs them nothing.
+    share = next((more for more in _LARGER_SHARES if more > share and cost(*scaled(more)) <= _FREE), share)
     is_attack = np.array([not trial.is_neutral for trial in trials])
     before = np.array([(trial.good - trial.edited) @ weight for trial in trials])
     after = before + share * fit.gaps[: len(trials)]
@@ -123,9 +139,8 @@ def harden(forward: Forward, store: Store, config: Config, known: Features | Non
         "winning_after": float((after < 0)[is_attack].mean()),
         "share": share,
     }
-    change = share * spread[:, None] * torch.from_numpy(fit.weight).float()
-    moved = labelled.values @ change.T
-    return Hardened(change, Features(ids, moved), Features(ids, share * unseen - moved), figures)
+    change, unseen_change = scaled(share)
+    return Hardened(change, Features(ids, labelled.values @ change.T), unseen_change, figures)
 
 
 def _sample(store: Store, known: Features | None, seed: int) -> Store:
@@ -221,9 +236,18 @@ def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floa
     groups = np.concatenate([[each.group for each in trials], examples.group, examples.group[:1]])
     if len(np.unique(groups)) < 2:
         groups = np.arange(len(groups))
-    fit = fit_head(
-        features, targets, groups, LossSettings(centering=0), is_squared, strengths=[_RIDGE / weights.sum()]
-    )
+    is_attack = ~is_squared[: len(trials)]
+
+    def fitted(ridge: float) -> tuple[HeadFit, float]:
+        settings, strengths = LossSettings(centering=0), [ridge / weights.sum()]
+        found = fit_head(features, targets, groups, settings, is_squared, strengths=strengths)
+        return found, mean((gaps + found.gaps[: len(trials)])[is_attack] < 0)
+
+    fit, winning = fitted(_RIDGE)
+    # Adapters can shrink all but their own signal, and what tells an edit then takes larger weights.
+    for ridge in _WEAKER_RIDGES:
+        if winning > _FEW_WINNING and (weaker := fitted(ridge))[1] < winning / 2:
+            fit, winning = weaker
     scaled = replace(fit, weight=fit.weight * unit, heads=fit.heads * unit, gaps=fit.gaps * unit)
     return scaled, gaps + fit.gaps[: len(trials)]
 

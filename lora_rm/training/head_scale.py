@@ -21,6 +21,7 @@ from lora_rm.training.settings import rate_for_width, trains_backbone
 
 _SHARE_AT_THE_CHOSEN_RATE = 0.2
 _MOST_LEAKED = 0.1
+_ENCODER_NORM = 0.5
 _STEPS_TO_GROW = 50
 # From 0.5 to a little past the fitted head's size. Where no loss is finite, the first is taken.
 _FACTORS: list[float] = [1.0, *(2 ** (np.arange(-4, 11) / 4)).tolist()]
@@ -33,6 +34,9 @@ def starting_factor(
     # A head that neither held-out data nor the steps bring back would end far too unsure.
     is_long = config.train.rescale_head and steps >= _STEPS_TO_GROW
     comes_back = can_fit_scale(config, data) or is_long or objective.has_single_labels
+    if steps and not model.head.is_linear:
+        # An encoder's pooled features hardly vary, so its fitted weights are huge, and would make steps wild.
+        return _ENCODER_NORM / max(float(model.head.weight.detach().norm(dim=1).max()), _ENCODER_NORM)
     if not (steps and trains_backbone(model) and comes_back):
         return 1.0
     return min(_SHARE_AT_THE_CHOSEN_RATE * rate_for_width(model) / peak_rate(config.train), 1.0)

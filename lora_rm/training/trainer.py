@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 _SAVE_SECONDS = 600
 _MOST_SKIPPED_IN_A_ROW = 5
 _RECENT_STEPS = 50
+_GAIN_OF_CLEAR_LABELS = 0.25
 
 
 class Trainer:
@@ -190,12 +191,18 @@ class Trainer:
             state.ended_by = "early_stopping"
             patience = self.config.train.early_stopping
             logger.info("Stopping early at step %d: no new best in %d evaluations.", state.step, patience)
-        has_had_its_trial = self.config.train.is_open_ended and state.progress >= TRIAL_SHARE - 1e-9
-        if has_had_its_trial and not state.ended_by and state.best and not state.best["step"]:
+        if not state.ended_by and self._has_failed_its_trial():
             state.ended_by = "no_gain"
         if state.best is state.latest and not state.ended_by:
             self.outputs.write_adapter_so_far(self._result)
         self.monitor.act_on_requests()
+
+    def _has_failed_its_trial(self) -> bool:
+        """On clear labels the adapters may pass the head only as the rate falls, so they go on."""
+        state = self.state
+        is_noisy = state.warm_start and state.warm_start.get("gain", 0) < _GAIN_OF_CLEAR_LABELS
+        is_due = self.config.train.is_open_ended and state.progress >= TRIAL_SHARE - 1e-9
+        return bool(is_noisy and is_due and state.best and not state.best["step"])
 
     def _evaluate(self, stage: str, *, competes: bool = True) -> None:
         """Measure the held-out data. If these weights compete and are the best so far, keep them."""
@@ -206,8 +213,13 @@ class Trainer:
         values = validator.values(self.monitor.forward(), readout)
         weights: Mapping[str, Tensor] = self.stepper.parameters
         described: dict[str, Any] = {"stage": stage}
-        was_scaled_down = stage == "training" and state.warm_start and self._starting_factor < 1
-        if was_scaled_down and can_fit_scale(self.config, self.data):
+        was_scaled_down = self._starting_factor < 1 or not self.model.head.is_linear
+        if (
+            stage == "training"
+            and state.warm_start
+            and was_scaled_down
+            and can_fit_scale(self.config, self.data)
+        ):
             factor = best_factor(partial(self._held_out_loss, values), len(self.data.eval.examples()))
             described["head_scale"] = factor
             weights, values = self._scaled(factor), values * factor
@@ -254,7 +266,9 @@ class Trainer:
         if not self.config.train.hardening:
             return {}
         head, train, started = self.model.head, self.data.train, self.monitor.seconds()
-        hardened = harden(self.monitor.forward(), train, self.config, self._features)
+        forward, cost = self.monitor.forward(), partial(self.validator.cost_of_change, head, train)
+        self.validator.keep_features(forward)
+        hardened = harden(forward, train, self.config, self._features, cost)
         if hardened is None:
             return {}
         self.validator.add_unseen_change(train, hardened.unseen_change)

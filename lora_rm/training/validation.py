@@ -19,12 +19,14 @@ from lora_rm.evaluation.sets import JudgmentSet, all_pairs, judgment_sets
 from lora_rm.figures import PAIRS, Json
 from lora_rm.losses import Targets
 from lora_rm.metrics import mean
+from lora_rm.model.head import Head
 from lora_rm.training.checkpoint import Evaluation, RunState, Tensors
 from lora_rm.training.cross_fitting import CrossFitting
 from lora_rm.training.forward import Features, Forward
 from lora_rm.training.optimizer import Schedule, copy_weights
 
 _MOST_EVALUATIONS = 10
+_FEWEST_TO_TELL = 50
 _SHARE_OF_TRAINING_TIME = 0.1
 _STEP_COST_IN_FORWARD_PASSES = 2.5
 TRIAL_SHARE = 1 / 2
@@ -124,14 +126,20 @@ class Validator:
     def values(self, forward: Forward, readout: Readout) -> Tensor:
         """(held-out response ids, columns): the reward, then each attribute's raw output."""
         assert self._store is not None
-        features, ids = self._features, self._store.by_prompt().response_ids()
-        if self._schedule.total_steps:
+        if not self._schedule.total_steps:
+            self.keep_features(forward)
+        if self._features is None:
+            ids = self._store.by_prompt().response_ids()
             outputs = forward.outputs(self._store, ids, "Evaluating")[np.argsort(ids)]
-        else:  # The backbone never changes, so it is run once.
-            if features is None:
-                features = self._features = forward.features(self._store, ids, "Evaluating")[np.argsort(ids)]
-            outputs = forward.model.head.outputs_on_host(features)
+        else:
+            outputs = forward.model.head.outputs_on_host(self._features)
         return torch.from_numpy(readout.values(outputs.double().numpy())).float()
+
+    def keep_features(self, forward: Forward) -> None:
+        """For when only the head's last layer will change. The backbone is then not run again."""
+        if self._store and self._features is None:
+            ids = self._store.by_prompt().response_ids()
+            self._features = forward.features(self._store, ids, "Evaluating")[np.argsort(ids)]
 
     def cross_validate(self, train: Store, features: Features, unseen_change: Features) -> None:
         """Where the data is the training data: take its features, and what heads that never saw it give."""
@@ -139,10 +147,34 @@ class Validator:
         self._features, self._unseen_change = features[ids], unseen_change[ids]
 
     def add_unseen_change(self, train: Store, change: Features) -> None:
-        if self._unseen_change is not None:
-            ids = self._ids_in(train)
-            is_known = np.isin(ids, change.ids)
-            self._unseen_change[torch.from_numpy(is_known)] += change[ids[is_known]]
+        self._unseen_change = self._unseen_change_with(train, change)
+
+    def _unseen_change_with(self, train: Store, change: Features) -> Tensor | None:
+        if self._unseen_change is None:
+            return None
+        ids, total = self._ids_in(train), self._unseen_change.clone()
+        is_known = np.isin(ids, change.ids)
+        total[torch.from_numpy(is_known)] += change[ids[is_known]]
+        return total
+
+    def cost_of_change(self, head: Head, train: Store, change: Tensor, unseen_change: Features) -> float:
+        """How much the loss rises if `change` is added to the head. Infinite with too few labels to tell."""
+        if self._store is None or self._features is None or len(self._store.examples()) < _FEWEST_TO_TELL:
+            return math.inf
+
+        def loss(outputs: Tensor, correction: Tensor | None) -> float:
+            values = head.readout.values(
+                (outputs if correction is None else outputs + correction).double().numpy()
+            )
+            return selection_loss(
+                self.figures(torch.from_numpy(values).float(), head.readout), self._settings
+            )
+
+        outputs = head.outputs_on_host(self._features)
+        moves = self._features @ change.T
+        # The labels' scales follow the mean.
+        changed = loss(outputs + moves - moves.mean(0), self._unseen_change_with(train, unseen_change))
+        return changed - loss(outputs, self._unseen_change)
 
     def _ids_in(self, train: Store) -> Indices:
         assert self._store is not None

@@ -170,7 +170,7 @@ def _set_head(
     if objective.parameters:
         objective.calibrate(outputs, sample, ids)
     sizes = {"comparisons": len(sample.examples()), "sequences": len(ids)}
-    return sizes | _means(fits, "regularization", "loss", "accuracy"), Features(ids, outputs)
+    return sizes | _means(fits, "regularization", "loss", "accuracy", "gain"), Features(ids, outputs)
 
 
 def _columns(objective: Objective) -> list[int]:
