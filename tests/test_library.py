@@ -174,7 +174,7 @@ def test_the_console_the_summary_the_report_and_the_cards_have_the_same_verdict(
     assert result.err.splitlines()[-len(warnings) :] == [f"warning: {each}" for each in warnings]
     first, *rest = closing_lines(tmp_path / "run", summary)
     assert first == first_line(summary["verdict"])
-    shown = [*warnings, *rest]
+    shown = [first, *rest]
     report = html.unescape(re.sub("</?code>", "`", (tmp_path / "run/report.html").read_text("utf-8")))
     for finding in summary["verdict"]:
         assert sum(finding["text"] in line for line in shown) == 1

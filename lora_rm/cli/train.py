@@ -1,6 +1,7 @@
 """`lora-rm train`."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -29,23 +30,23 @@ def command(
     """Train a reward model on comparisons, thumbs or ratings."""
     path, settings = split_config(arguments)
 
+    from lora_rm.training.closing import closing_lines, without_logged_warnings
     from lora_rm.training.run import train
 
-    run = train(
-        path,
-        model=model,
-        data=data or None,
-        eval_data=eval_data or None,
-        output=output,
-        settings=settings,
-        resume=resume,
-        overwrite=overwrite,
-    )
+    with nullcontext() if as_json else without_logged_warnings():
+        run = train(
+            path,
+            model=model,
+            data=data or None,
+            eval_data=eval_data or None,
+            output=output,
+            settings=settings,
+            resume=resume,
+            overwrite=overwrite,
+        )
     if os.environ.get("RANK", "0") != "0":
         return
     if as_json:
         print_json({"folder": str(run.folder), "adapter": str(run.adapter), **run.summary})
     else:
-        from lora_rm.training.closing import closing_lines
-
         say("\n".join(closing_lines(run.folder, run.summary)))

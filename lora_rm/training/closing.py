@@ -1,12 +1,32 @@
 """A run's held-out figures in a line, and the few lines that close it, on the console and in a notebook."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lora_rm.artifacts.run_folder import ADAPTER, REPORT
 from lora_rm.display import format_bytes, shell_word
 from lora_rm.figures import Agreement, first_line, read_agreements
+
+logger = logging.getLogger(__name__)
+
+
+def log_warnings(summary: Mapping[str, Any]) -> None:
+    """A program may never look at the summary."""
+    for warning in summary["warnings"]:
+        logger.warning("%s", warning)
+
+
+@contextmanager
+def without_logged_warnings() -> Iterator[None]:
+    """For a caller that will show `closing_lines`, which have them all."""
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False
 
 
 def held_out_lines(title: str, stored: Mapping[str, Any]) -> list[str]:
@@ -34,11 +54,10 @@ def closing_lines(folder: Path, summary: dict[str, Any], *, in_python: bool = Fa
     else:
         data = "" if summary["eval"] else " --data TEST_FILE"
         command = f"lora-rm evaluate {shell_word(str(folder))}{data}"
-    # On the console, the warnings have just been logged.
-    verdict, logged = summary.get("verdict", []), () if in_python else summary["warnings"]
+    verdict = summary.get("verdict", [])
     return [
         first_line(verdict),
-        *(f"{each['level']}: {each['text']}" for each in verdict[1:] if each["text"] not in logged),
+        *(f"{each['level']}: {each['text']}" for each in verdict[1:]),
         *_describe(summary),
         f"Adapter: {folder / ADAPTER}",
         f"Report: {folder / REPORT}",

@@ -40,6 +40,7 @@ from lora_rm.model.saving import save_adapter
 from lora_rm.records import Conversation
 from lora_rm.training.anchor import anchored
 from lora_rm.training.checkpoint import RunState, Tensors
+from lora_rm.training.closing import log_warnings
 from lora_rm.training.distributed import Processes
 from lora_rm.training.folder import mark_unfinished
 from lora_rm.training.forward import Forward
@@ -135,8 +136,7 @@ class Outputs:
         def write() -> Json:
             verdict = self._verdict(short_names(self._source_names))
             summary = self._summary(verdict)
-            for warning in summary["warnings"]:
-                logger.warning("%s", warning)
+            log_warnings(summary)
             store, values = self.data.eval, self._values
             sides: Any = values.double().numpy()[store.sides] if store and values is not None else []
             self._write_corrections()

@@ -31,6 +31,7 @@ from lora_rm.planning.result import Plan
 from lora_rm.text.encoding import ConversationEncoder
 from lora_rm.text.tokenizer import load_encoder
 from lora_rm.training.checkpoint import Checkpoint, Memory, RunState, load_checkpoint
+from lora_rm.training.closing import log_warnings
 from lora_rm.training.distributed import Processes, join_processes
 from lora_rm.training.events import Callback, StopSignalled
 from lora_rm.training.folder import (
@@ -180,8 +181,7 @@ class _Stages:
         folder, model, state = active_folder(self.output), self.monitor.model, self.monitor.state
         summary: dict[str, Any] = read_json(folder / SUMMARY)
         logger.info("The run in %s has finished, so there is nothing to resume.", folder)
-        for warning in summary["warnings"]:
-            logger.warning("%s", warning)
+        log_warnings(summary)
         fill_parameters(model, read_adapter_tensors(folder / ADAPTER), folder / ADAPTER)
         model.head.readout = read_manifest(folder / ADAPTER).readout
         state.step, state.progress = summary["steps"], 1.0

@@ -2,7 +2,11 @@ import json
 
 import pytest
 
+import lora_rm
 from lora_rm.cli.common import stderr
+from lora_rm.figures import first_line
+from tests.tiny import PAIRS
+from tests.training.helpers import write_rows
 
 
 def test_train_with_the_defaults_writes_the_run_folder(cli, backbone, pairs_file, tmp_path, monkeypatch):
@@ -19,6 +23,18 @@ def test_train_with_the_defaults_writes_the_run_folder(cli, backbone, pairs_file
     assert f"accuracy {accuracy:.1%}" in result.out
     assert "Cross-validated" in result.out
     assert "train.epochs=1" in result.err
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_verdict_comes_first_and_each_finding_once(cli, backbone, tmp_path, caplog):
+    data, folder = write_rows(tmp_path / "few.jsonl", PAIRS[:3]), tmp_path / "run"
+    arguments = "train", "--model", backbone, "--data", data, "--output", folder, "train.hardening=false"
+    for result in (cli(*arguments), cli(*arguments, "--resume")):
+        summary = json.loads((folder / "summary.json").read_bytes())
+        assert result.out.startswith(first_line(summary["verdict"]))
+        assert {(result.err + result.out).count(each["text"]) for each in summary["verdict"]} == {1}
+    lora_rm.train(output=folder, resume=True)
+    assert summary["warnings"] and set(summary["warnings"]) <= set(caplog.messages)
 
 
 @pytest.mark.usefixtures("no_report")
