@@ -97,6 +97,11 @@ def _lines(name: str, found: "Inspection", whole: bool) -> Iterator[Text]:
     if leaked := facts.get("leaked"):
         shared = f"{counted(leaked['prompts'], 'prompt')} shared with the evaluation data"
         yield _line("Leaks", f"{shared}: {_part(leaked, leaked['of'], leaked.get('of_labels', 0))} there")
+    elif facts["cross_validated"]:
+        text = "none: so few examples are cross-validated"
+        if facts["lengths"]["unit"] != "tokens":  # No model was named.
+            text += ". By default, an encoder or a trained reward model holds out a tenth"
+        yield _line("Hold-out", text)
     else:
         held = facts["held_out"]
         size = f"{counted(held['prompts'], 'prompt')}, {_part(held, report.comparisons, report.labels)}"
@@ -163,13 +168,14 @@ def _length_lines(facts: dict[str, Any], total: int, noun: str) -> Iterator[Text
         yield _line("Template", f"in {_share(count, total, noun)} {notice}")
     if sharing["computed"]:
         apart = "in pairs" if noun == "comparisons" else "one by one"
+        batches = "batch" if sharing["steps"] == 1 else "batches"
         is_sample = sharing["steps_measured"] < sharing["steps"]
         yield _line(
             "Sharing",
             f"{sharing['in_pairs'] / sharing['computed']:.1f} times fewer {unit}: {sharing['computed']:,} to "
-            f"compute for {sharing['in_pairs']:,} {apart}, over "
+            f"compute for {sharing['in_pairs']:,} {apart}, counted over "
             + f"{sharing['steps_measured']:,} of " * is_sample
-            + f"{counted(sharing['steps'], 'step')} of {sharing['batch_size']}",
+            + f"{sharing['steps']:,} {batches} of {sharing['batch_size']}",
         )
 
 

@@ -25,7 +25,6 @@ from lora_rm.files import without_nan
 from lora_rm.metrics import accuracy
 from lora_rm.records import NOTICES, Conversation, Note, Record
 from lora_rm.text.encoding import ConversationEncoder
-from lora_rm.text.pretrained import is_bidirectional, read_pretrained_config
 
 CHARACTERS_PER_TOKEN = 4
 """A rule of thumb for English, for estimates where no tokenizer is given."""
@@ -199,9 +198,12 @@ def _evaluation_facts(text: Examples, config: Config) -> dict[str, Any]:
     if not settings.eval:
         is_few = config.leaves_steps_open() and suits_cross_validation(text, settings)
         if is_few and config.model.name:
-            is_few = not is_bidirectional(read_pretrained_config(config.model))
+            from lora_rm.training.settings import may_skip_steps  # It loads torch.
+
+            is_few = may_skip_steps(config)
         is_held = held_out(text, 0 if is_few else fraction_of(settings), config.train.seed)
-        return {"held_out": {"prompts": len(np.unique(text.prompt[is_held])), **_sizes(text, is_held)}}
+        held = {"prompts": len(np.unique(text.prompt[is_held])), **_sizes(text, is_held)}
+        return {"held_out": held, "cross_validated": is_few}
     sources = (read_records(source, settings, ReadReport(), "evaluation") for source in settings.eval)
     other = TextExamples(chain.from_iterable(sources), settings.attributes(), keep_text=False)
     is_shared, whole = other.seen_in(text.ties()), _sizes(other, np.ones(len(other), bool))

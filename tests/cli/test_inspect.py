@@ -141,6 +141,18 @@ def test_labels_are_described_and_counted_once(cli):
     assert "Longer wins" not in text
 
 
+def test_the_hold_out_of_few_rows_depends_on_the_backbone(cli, file, backbone_of):
+    def line(*arguments):
+        out = cli("inspect", file, *arguments).out
+        assert "step" not in out
+        return next(line for line in out.splitlines() if line.startswith("Hold-out"))
+
+    decoder = line("--model", backbone_of("llama"))
+    assert "cross-validated" in decoder and "encoder" not in decoder
+    assert line().startswith(decoder) and "encoder" in line()
+    assert "1 prompt" in line("--model", backbone_of("bert"))
+
+
 def test_a_hold_out_names_its_own_attributes(cli, tmp_path):
     settings = DataSettings(train=RATED, columns={"attributes": ["safe"], "score": "rating"})
     records = list(read_records(settings.train[0], settings, ReadReport()))
