@@ -160,6 +160,8 @@ def _set_head(
         if fit is None:
             which = f" for {objective.attributes[output]}" if objective.attributes else ""
             logger.warning("No warm start%s: there are too few records to cross-validate.", which)
+            if any(found):  # There may be no step to train it, and its noise would be part of the reward.
+                head.weight.data[output], outputs[:, output] = 0, 0
             continue
         with torch.no_grad():
             head.weight[output].copy_(torch.from_numpy(fit.weight))

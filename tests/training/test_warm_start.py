@@ -13,7 +13,9 @@ from lora_rm.training.warm_start import best_depth
 from tests.export.plain import assert_same, merged_scores, our_scores, plain_scores
 from tests.tiny import PAIRS
 from tests.training.helpers import (
+    ATTRIBUTES,
     HARDENED,
+    RUBRIC,
     SAVING,
     assert_identical,
     crash,
@@ -110,6 +112,13 @@ def test_later_runs_keep_the_chosen_depth(cut, spoiled, pairs_file, tmp_path):
 @pytest.mark.parametrize("given", [{"model.layers": 1.0}, {"freeze.policy": "gradual"}], ids=str)
 def test_a_given_depth_or_a_policy_that_counts_blocks_keeps_them(spoiled, tmp_path, given):
     assert depth_of(run(spoiled, PAIRS, tmp_path, given | {"train.max_steps": 1}))[0] is None
+
+
+def test_an_attribute_that_cannot_be_fitted_adds_no_noise_to_the_reward(backbone, tmp_path):
+    rows = [row | {"long": n if n < 2 else None} for n, row in enumerate(ATTRIBUTES[:16])]
+    result = fit(backbone, rows, tmp_path, RUBRIC | {"train.hardening": False})
+    right, long = final_tensors(result.folder)["base_model.model.score.weight"]
+    assert right.any() and not long.any()
 
 
 @pytest.mark.parametrize("architecture", ["bert", "roberta"])
