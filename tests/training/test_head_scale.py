@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import lora_rm
 from lora_rm.config.loading import load_config
-from lora_rm.training.head_scale import best_factor, scaled, starting_factor
+from lora_rm.training.head_scale import _ENCODER_NORM, best_factor, scaled, starting_factor
 from tests.tiny import PAIRS
 from tests.training.helpers import THUMBS, lines, run
 from tests.training.test_step import prepare
@@ -45,6 +45,15 @@ def test_the_higher_the_rate_the_smaller_the_first_steps_head(backbone, tmp_path
     start = load_file(tmp_path / "checkpoints/step-000000/tensors.safetensors")
     [name] = [key.removeprefix("best/") for key in start if key.startswith("best/") and "score" in key]
     torch.testing.assert_close(start[f"weights/{name}"], start[f"best/{name}"] * factor)
+
+
+def test_an_encoders_steps_start_from_a_small_head(backbone_of, tmp_path):
+    run(backbone_of("bert"), PAIRS, tmp_path, {"train.max_steps": 1, "model.quantization": "none"})
+    start = load_file(tmp_path / "checkpoints/step-000000/tensors.safetensors")
+    fitted, small = (start[f"{part}/classifier.weight"] for part in ("best", "weights"))
+    assert fitted.norm() > 2 * _ENCODER_NORM
+    torch.testing.assert_close(small, fitted / fitted.norm() * _ENCODER_NORM)
+    assert "head_scale" in lines(tmp_path, "eval")[-1]
 
 
 def test_labels_are_scaled_around_their_mean(backbone):

@@ -65,6 +65,17 @@ def contradicted(backbone, folder, settings=None, **options):
     return fit(backbone, PAIRS, folder, OPEN | (settings or {}), eval_data=reworded(FLIPPED), **options)
 
 
+@pytest.fixture
+def all_noisy(monkeypatch):
+    monkeypatch.setattr("lora_rm.training.trainer._GAIN_OF_CLEAR_LABELS", math.inf)
+
+
+def test_on_clear_labels_the_adapters_get_a_whole_pass(backbone, tmp_path):
+    summary = contradicted(backbone, tmp_path).summary
+    assert (summary["ended_by"], summary["steps"], summary["best_step"]) == ("schedule", STEPS, 0)
+
+
+@pytest.mark.usefixtures("all_noisy")
 def test_a_run_whose_steps_do_not_pay_ends_early_also_after_a_resume(backbone, tmp_path):
     whole = contradicted(backbone, tmp_path / "whole")
     summary, last = whole.summary, whole.summary["steps"]
@@ -82,6 +93,7 @@ def test_a_run_whose_steps_do_not_pay_ends_early_also_after_a_resume(backbone, t
     assert_identical(tmp_path / "cut", whole.folder)
 
 
+@pytest.mark.usefixtures("all_noisy")
 def test_a_run_goes_on_if_its_length_was_given_or_its_steps_pay(backbone, adapter, tmp_path):
     given = contradicted(backbone, tmp_path / "given", {"train.epochs": 1}).summary
     assert (given["ended_by"], given["steps"], given["best_step"]) == ("schedule", STEPS, 0)
