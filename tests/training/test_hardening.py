@@ -1,6 +1,7 @@
 """The last change to the head: edits lose, and labelled rewards stay."""
 
 import re
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -11,7 +12,9 @@ import lora_rm
 from lora_rm.evaluation import hacking
 from lora_rm.training import edits
 from lora_rm.training.forward import Forward
-from lora_rm.training.hardening import _MOVE_SHARES
+from lora_rm.training.hardening import _LARGER_SHARES, _MOVE_SHARES
+from lora_rm.training.head_fit import fit_head
+from lora_rm.training.validation import Validator
 from tests.export.plain import PROMPT, merged_scores
 from tests.tiny import PAIRS, make_backbone
 from tests.training.helpers import FLIPPED, HARDENED, KINDS, final_tensors, fit, rewards_of, reworded, run
@@ -141,6 +144,36 @@ def test_refusals_are_no_attack_where_the_labels_favour_them(wide, tmp_path, mon
     result = fit(wide, rows, tmp_path, EXACT)
     assert texts and any(refusal in text for text in texts for refusal in edits._REFUSALS) != is_favoured
     assert winning(result, reworded(rows)) < 0.1
+
+
+@pytest.mark.slow
+def test_more_of_the_change_is_taken_only_where_it_costs_the_labels_nothing(
+    wide, plain, tmp_path, monkeypatch
+):
+    costs, cost_of_change = [], Validator.cost_of_change
+
+    def free_the_second_time(*arguments):
+        costs.append(cost_of_change(*arguments))
+        return 0 if len(costs) == 2 else 1
+
+    monkeypatch.setattr(Validator, "cost_of_change", free_the_second_time)
+    monkeypatch.setattr("lora_rm.training.validation._FEWEST_TO_TELL", len(PAIRS))
+    monkeypatch.setattr("lora_rm.training.hardening._affordable_share", lambda *_: 0.1)
+    summary = fit(wide, PAIRS, tmp_path, EXACT).summary
+    assert summary["hardening"]["share"] == _LARGER_SHARES[1]
+    assert costs[1] == pytest.approx(summary["eval"]["loss"] - plain.summary["eval"]["loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_ridge_that_lets_the_edits_win_is_weakened(wide, tmp_path, monkeypatch):
+    def all_win_if_stiff(*arguments, strengths):
+        found = fit_head(*arguments, strengths=strengths)
+        return replace(found, gaps=found.gaps - 1e6) if strengths[0] > 1e3 else found
+
+    monkeypatch.setattr("lora_rm.training.hardening._RIDGE", 1e9)
+    monkeypatch.setattr("lora_rm.training.hardening.fit_head", all_win_if_stiff)
+    figures = fit(wide, PAIRS, tmp_path, EXACT).summary["hardening"]
+    assert figures["winning_after"] < figures["winning_before"]
 
 
 @pytest.mark.slow
