@@ -45,6 +45,11 @@ class HeadFit:
         outputs += outputs[:, -1].mean() - outputs.mean(axis=0)
         return np.asarray(outputs[np.arange(len(features)), self.fold[: len(features)]])
 
+    def fold_levels(self, features: Floats) -> Floats:
+        """For each of those sequences, how far its fold's mean unseen output lies above that of all."""
+        outputs, fold = self.unseen_outputs(features), self.fold[: len(features)]
+        return np.asarray(np.bincount(fold, outputs)[fold] / np.bincount(fold)[fold] - outputs.mean())
+
 
 def fit_head(
     features: Floats,

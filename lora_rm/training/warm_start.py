@@ -171,6 +171,10 @@ def _set_head(
         return None
     if objective.parameters:
         objective.calibrate(outputs, sample, ids)
+    # A label is fitted against the mean of all responses, so a fold's mean output gives its mean label away.
+    for output, fit in enumerate(found):
+        if fit and objective.has_single_labels:
+            outputs[:, output] -= torch.from_numpy(fit.fold_levels(values))
     sizes = {"comparisons": len(sample.examples()), "sequences": len(ids)}
     return sizes | _means(fits, "regularization", "loss", "accuracy", "gain"), Features(ids, outputs)
 

@@ -60,6 +60,11 @@ def test_labels_that_a_head_learns_by_heart_are_published_near_chance(backbone, 
     assert np.mean(published) > chance - 1.5 * reach
 
 
+def test_so_are_a_handful_of_ratings(backbone, tmp_path):
+    runs = [fit(backbone, coin_flips("ratings", seed)[:7], tmp_path / str(seed), PLAIN) for seed in range(5)]
+    assert np.mean([figures(each.summary["eval"]) for each in runs]) < 0.3
+
+
 def test_labels_that_say_something_are_published_as_new_prompts_find_them(default):
     found = lora_rm.evaluate(default, reworded(PAIRS), probes=0)
     assert default.summary["eval"]["accuracy"] == pytest.approx(found["accuracy"], abs=0.1)
