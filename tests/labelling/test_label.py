@@ -431,7 +431,9 @@ def test_the_result_trains_softly_and_the_run_names_the_judge(label, judge, back
     odds = {"fine": {"Yes": 0.8, "No": 0.2}, "poor": {"No": 0.6, "Yes": 0.4}}
     judge.reply = lambda call: completion(next(iter(odds[call.responses[0]])), odds=odds[call.responses[0]])
     label([row | {"prompt": f"Question {n}?"} for n, row in enumerate(SINGLES * 4)], output="out.csv")
-    run = lora_rm.train(model=backbone, data="out.csv", output="run", settings={"train.max_steps": 2})
+    # Hardening may move labelled rewards, and this is about what the labels teach.
+    settings = {"train.max_steps": 2, "train.hardening": False}
+    run = lora_rm.train(model=backbone, data="out.csv", output="run", settings=settings)
     scores = lora_rm.score("run", [{"prompt": "Question 3?", "response": text} for text in odds])
     assert [each["probability"] for each in scores] == pytest.approx([0.8, 0.4], abs=0.1)
     assert [*scores[0]["attributes"]] == ["tone", "facts"]

@@ -211,7 +211,9 @@ def test_a_reward_model_as_the_backbone_keeps_its_head(whole, tmp_path):
 def test_other_kinds_of_backbone_learn(backbone_of, tmp_path, architecture):
     settings = {"train.max_steps": 20}
     summary = run(backbone_of(architecture), PAIRS, tmp_path, settings).summary
-    assert summary["eval"]["loss"] < min(summary["initial_eval"]["loss"], np.log(2) - 0.1)
+    # The steps begin with a small head, so the last evaluation shows what they learned by themselves.
+    assert lines(tmp_path, "eval")[-1]["loss"] < np.log(2) - 0.1
+    assert summary["eval"]["loss"] < np.log(2) - 0.1
 
 
 @pytest.fixture
