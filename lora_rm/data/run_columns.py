@@ -9,6 +9,7 @@ from typing import Any
 
 from lora_rm.config.data import DataSettings, Source
 from lora_rm.config.loading import run_config
+from lora_rm.config.schema import Config
 from lora_rm.data import judged, names
 from lora_rm.data.detection.proposal import detect
 from lora_rm.data.detection.sample import Sample
@@ -19,6 +20,7 @@ from lora_rm.data.sources.locate import is_dataset
 from lora_rm.data.sources.stream import scan_rows
 from lora_rm.errors import InputError
 from lora_rm.files import read_json, write_json
+from lora_rm.migrations.columns import migrate_columns
 
 logger = logging.getLogger(__name__)
 
@@ -131,29 +133,29 @@ def _stored(run: Path) -> Iterator[dict[str, Any]]:
         return
     for known in run_sources(run):
         sample = _file_of(known)
-        known = as_trained(run, known)
+        known = _migrated(run, known, sample)
         mapping = _mapping(sample, known) if sample else None
         named = {f"data.columns.{role}": own for role, own in known.columns.items()}
         yield {"header": [], "settings": mapping.settings() if mapping else named}
 
 
-def as_trained(run: Path, known: Source, like: Sample | None = None) -> Source:
-    """A run that stored no mapping took the first column named like a prompt, and fewer passages.
+def with_migrated_sources(run: Path, config: Config) -> Config:
+    """For a resume, which reads every source anyway."""
 
-    `like` stands in for its file, if that is gone.
-    """
-    if (run / MAPPINGS).is_file() or callable(known.format):
+    def migrated(source: Source) -> Source:
+        known = config.data.resolve(source)
+        columns = _migrated(run, known, None if is_stream(known) else _sample_of(known)).columns
+        return source if columns == known.columns else source.changed(columns=columns)
+
+    if (run / MAPPINGS).is_file():
+        return config
+    return config.changed({key: list(map(migrated, config.get(key))) for key in ("data.train", "data.eval")})
+
+
+def _migrated(run: Path, known: Source, sample: Sample | None) -> Source:
+    if (run / MAPPINGS).is_file() or callable(known.format) or sample is None:
         return known
-    sample = _file_of(known) or like
-    if sample is None:
-        return known
-    prompts = known.named_columns("prompt") or sample.called(names.PROMPT)
-    if not prompts or len({*prompts, *sample.called(names.PASSAGES)}) == 1:
-        return known
-    name = sample.name_of(prompts[0])
-    inputs = sample.called(("input", "context", *names.INPUTS[name])) if name in names.INPUTS else []
-    columns = {} if name in names.CONVERSATION else {"prompt": prompts[0]}
-    return known.changed(columns=columns | {"input": inputs[:1] or None} | known.columns)
+    return known.changed(columns=migrate_columns(known.columns, sample.called, sample.called(names.PASSAGES)))
 
 
 def _file_of(known: Source) -> Sample | None:
@@ -181,7 +183,7 @@ def _whole(run: Path, sample: Sample) -> Iterator[dict[str, Any]]:
 def _named(run: Path, sample: Sample) -> Iterator[dict[str, Any]]:
     """The user's names hold for any file that has them, and their meanings for the same responses' labels."""
     for known in run_sources(run):
-        known = as_trained(run, known, sample)
+        known = _migrated(run, known, _file_of(known) or sample)
         columns = _present(known.columns, sample)
         meanings = {key: getattr(known, key) for key in ("verdicts", "scale", "lower_is_better")}
         mapping = _mapping(sample, known.changed(columns=columns))

@@ -65,7 +65,7 @@ def divide(data: Examples, settings: DataSettings, seed: int, earlier: EarlierSp
             is_held = held_out(data, fraction, seed)
         elif earlier.is_own:
             is_held = _held_before(data, earlier)
-            # A row that is now read with another prompt may be one that was held out.
+            # Only what it trained on is known not to be a held-out row in other words.
             is_unknown = ~among(data.prompt, earlier.trained)
         else:
             is_held = _continued(data, earlier, fraction, seed)
@@ -158,7 +158,7 @@ def _held_before(data: Examples, own: EarlierSplit) -> Mask:
     """A hold-out file knows a row by its prompt, unless it names a group."""
     has_given_group = data.group != data.groups.linked[data.record]
     in_held_group = among(data.group, own.held)
-    # Today's group may join a prompt that was held out with one that was trained on.
+    # What the run trained on cannot measure it, whichever group it is in.
     by_prompt = among(data.prompt, own.held) | (in_held_group & ~among(data.prompt, own.trained))
     return np.asarray(np.where(has_given_group, in_held_group, by_prompt))
 
@@ -208,8 +208,7 @@ def _why_nothing_is_left(settings: DataSettings, earlier: EarlierSplit | None) -
     if earlier and earlier.is_own:
         return (
             "Cannot resume: the data changed, and has none of the prompts that the run trained on. "
-            "Restore it, or build on the run's adapter with train.start_from. If the run left out passages "
-            "such as `context`, as earlier releases did, add data.columns.input=null."
+            "Restore it, or build on the run's adapter with train.start_from."
         )
     fix = "Set data.hold_out_by to a column whose values have prompts of their own."
     if settings.eval:

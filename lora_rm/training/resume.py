@@ -10,7 +10,7 @@ from lora_rm.artifacts.run_folder import ADAPTER, CONFIG, is_finished
 from lora_rm.config.data import Reading, Source
 from lora_rm.config.loading import dump_config, run_config
 from lora_rm.config.schema import Config
-from lora_rm.data.run_columns import as_trained
+from lora_rm.data.run_columns import with_migrated_sources
 from lora_rm.display import shell_word
 from lora_rm.errors import ConfigError
 from lora_rm.text.pretrained import ADAPTER_CONFIG, sft_adapter
@@ -68,7 +68,7 @@ def resumed_config(given: Config, folder: Path) -> Config:
             changes[key] = value
     if sft_adapter(given.model.name or stored.model.name):  # Its own layout overruled the command's.
         changes = {key: value for key, value in changes.items() if key not in _SFT_LAYOUT}
-    config = _reading_as_trained(run_config(folder, changes), folder)
+    config = with_migrated_sources(folder, run_config(folder, changes))
     check_settings(fixed_settings(stored), config, folder)
     for key in ("loss.kind", "freeze.policy"):
         if callable(changes.get(key)):
@@ -76,15 +76,6 @@ def resumed_config(given: Config, folder: Path) -> Config:
     if is_finished(folder) and config.train.max_time != stored.train.max_time:
         logger.warning("The run has ended, so train.max_time changes nothing. %s", how_to_train_again(folder))
     return config
-
-
-def _reading_as_trained(config: Config, folder: Path) -> Config:
-    def kept(source: Source) -> Source:
-        resolved = config.data.resolve(source)
-        columns = as_trained(folder, resolved).columns
-        return source if columns == resolved.columns else source.changed(columns=columns)
-
-    return config.changed({key: list(map(kept, config.get(key))) for key in _SOURCES})
 
 
 def _laid_over(stored: Source, given: Source) -> Source:
