@@ -112,7 +112,7 @@ def test_a_function_of_ones_own():
         return (chosen - rejected - 1) ** 2
 
     assert loss([1.0, 0.2], [(0, 1)], columns={"weight": 2}, kind=squared) == pytest.approx(0.08)
-    with pytest.raises(ConfigError, match="one loss a comparison"):
+    with pytest.raises(ConfigError, match=r"loss\.kind.*returned"):
         loss([1.0, 0.2], [(0, 1)], kind=lambda *tensors: squared(*tensors).mean())
 
 

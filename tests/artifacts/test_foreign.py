@@ -72,5 +72,5 @@ def test_an_ensembles_members_keep_their_own_biases(backbone_of, tmp_path):
 
 def test_a_base_of_another_architecture_is_refused(backbone, backbone_of, tmp_path):
     save(backbone, tmp_path, target_modules=["q_proj"])
-    with pytest.raises(ModelError, match="does not fit a GPT2"):
+    with pytest.raises(ModelError, match=r"\bGPT2"):
         lora_rm.load(tmp_path, settings={"model.name": str(backbone_of("gpt2"))})

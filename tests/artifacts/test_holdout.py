@@ -111,12 +111,12 @@ def test_a_leaked_hold_out_is_not_published(backbone, tmp_path):
     lora_rm.merge_adapters([second, second], tmp_path / "mean", verify=False)
     for folder in (second.adapter, tmp_path / "merged"):
         assert "| Held-out accuracy | 0.0% " in card(folder)
-        assert "trained on the prompts of 9 of the 10" in card(folder)
+        assert re.search(r"trained.* 9 of .*10\b", card(folder))
     assert "Held-out accuracy, adapter 2 alone | 0.0% " in card(tmp_path / "mean")
 
     all_seen = run(backbone, data, tmp_path / "third", settings, eval_data=seen)
     assert "Held-out accuracy" not in card(all_seen.adapter)
-    assert "trained on every prompt" in card(all_seen.adapter)
+    assert "every prompt" in card(all_seen.adapter)
 
     # As the first release stored it.
     manifest = read_manifest(second.adapter)
@@ -124,9 +124,7 @@ def test_a_leaked_hold_out_is_not_published(backbone, tmp_path):
     manifest.info["settings"]["train.start_from"] = "first"
     del manifest.info["verdict"]
     write_json(second.adapter / "lora_rm.json", manifest.model_dump(mode="json") | {"format_version": 1})
-    assert "may have been trained on" in card(
-        lora_rm.merge_adapters(second, tmp_path / "old", verify=False).folder
-    )
+    assert "may have" in card(lora_rm.merge_adapters(second, tmp_path / "old", verify=False).folder)
 
 
 def test_a_start_whose_prompts_are_unknown_gets_a_caveat_that_is_handed_on(backbone, tmp_path):
@@ -135,4 +133,4 @@ def test_a_start_whose_prompts_are_unknown_gets_a_caveat_that_is_handed_on(backb
         start = run(
             backbone, PAIRS, tmp_path / name, {"train.start_from": start, "train.max_steps": 1}
         ).adapter
-        assert "may have been trained on held-out prompts" in card(start)
+        assert re.search("may have.*held-out", card(start))

@@ -69,5 +69,5 @@ def test_a_damaged_label_names_its_line(tmp_path, damage):
     line = json.loads(path.read_text())
     line["labels"][0] |= damage
     path.write_text(json.dumps(line) + "\n")
-    with pytest.raises(DataError, match=r"line 1.*Restore the file"):
+    with pytest.raises(DataError, match=r"line 1: field '(labels|comparisons)'"):
         list(read_holdout(path))

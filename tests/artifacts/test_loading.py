@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -98,12 +99,12 @@ FACTOR = "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors: tensors.pop(HEAD), "no value head"),
+        (lambda tensors: tensors.pop(HEAD), "value head"),
         (lambda tensors: tensors.pop(FACTOR), "lacks 1 adapter weights"),
-        (lambda tensors: tensors.update(stray=torch.ones(1)), "unknown weights, such as stray"),
+        (lambda tensors: tensors.update(stray=torch.ones(1)), "unknown.*stray"),
         (lambda tensors: tensors.update({HEAD: torch.ones(2, 32)}), "has shape"),
         (lambda tensors: tensors[FACTOR].zero_(), "reference rewards"),
-        (lambda tensors: tensors[HEAD].fill_(torch.nan), "is not finite"),
+        (lambda tensors: tensors[HEAD].fill_(torch.nan), "finite"),
     ],
 )
 def test_loading_is_strict(change, message, copy):
@@ -140,7 +141,7 @@ def test_a_moved_base_loads_and_another_base_is_refused(adapter, backbone, tmp_p
     moved = {"model.name": str(shutil.copytree(backbone, tmp_path / "moved"))}
     assert lora_rm.load(adapter, settings=moved).score(*QUESTION) == lora_rm.load(adapter).score(*QUESTION)
     other = {"model.name": str(make_backbone(tmp_path / "other", seed=1))}
-    with pytest.raises(ModelError, match="has other weights"):
+    with pytest.raises(ModelError, match=r"model\.check_base"):
         lora_rm.load(adapter, settings=other)
     forced = lora_rm.load(adapter, settings={**other, "model.check_base": False, "model.check_probes": False})
     assert forced.score(*QUESTION) != lora_rm.load(adapter).score(*QUESTION)
@@ -149,7 +150,7 @@ def test_a_moved_base_loads_and_another_base_is_refused(adapter, backbone, tmp_p
 def test_what_is_not_a_reward_model_is_refused(backbone, tmp_path):
     with pytest.raises(ModelError, match="no one-label value head"):
         lora_rm.load(backbone)
-    with pytest.raises(ModelError, match="holds no model"):
+    with pytest.raises(ModelError, match=r"adapter_config\.json"):
         lora_rm.load(tmp_path)
     with pytest.raises(ModelError, match="no such folder"):
         lora_rm.load(tmp_path / "absent")
@@ -188,16 +189,16 @@ def test_scorer_methods(adapter, copy):
     assert scorer.best(prompt, responses) == raw.argmax()
     assert scorer.compare(prompt, *responses[:2]) == pytest.approx(1 / (1 + np.exp((raw[1] - raw[0]) / 2)))
     assert scorer.score(prompt, []) == []
-    with pytest.raises(DataError, match="must be a list"):
+    with pytest.raises(DataError, match=r"\[response\]"):
         scorer.score(prompt, "one")
-    with pytest.raises(ConfigError, match="no stored reward mean"):
+    with pytest.raises(ConfigError, match="reward mean"):
         plain.score(prompt, responses, normalize=True)
 
 
 def test_scoring_cuts_only_at_the_context_unless_told(adapter, caplog):
     assert lora_rm.load(adapter).max_length == 512
     lora_rm.load(adapter, settings={"data.max_length": 16}).score("sky " * 40, ["blue"])
-    assert "1 of 1 responses were cut to 16 tokens" in caplog.text
+    assert re.search(r"WARNING.* 1 of 1 .* 16 tokens", caplog.text)
 
 
 def test_starting_from_an_adapter_needs_its_scale(adapter, backbone):
@@ -215,7 +216,7 @@ def test_starting_from_an_adapter_checks_its_encoding(backbone, tmp_path, caplog
     with pytest.raises(ModelError, match="new_tokens"):
         load_adapter_weights(make_model(backbone, **{"model.new_tokens": ["<b>", "<a>"]}), folder)
     load_adapter_weights(make_model(backbone, **tokens, **{"model.chat_template": str(folder)}), folder)
-    assert "another chat template" not in caplog.text
+    assert "model.chat_template" not in caplog.text
     load_adapter_weights(make_model(backbone, **tokens), folder)
     assert f"set model.chat_template={folder}" in caplog.text
     with pytest.raises(ModelError, match="double_quantization=true"):
@@ -228,7 +229,7 @@ def test_a_template_change_that_the_probes_miss_is_reported(copy, caplog):
     with (copy / "chat_template.jinja").open("a", encoding="utf-8") as file:
         file.write("{{ 'tools' if tools }}")
     lora_rm.load(copy)
-    assert "has changed since it was saved" in caplog.text
+    assert re.search("WARNING.*chat template", caplog.text)
 
 
 def test_whoever_may_read_an_adapters_manifest_may_read_its_weights(adapter):

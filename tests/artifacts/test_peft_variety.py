@@ -173,7 +173,7 @@ def test_training_from_an_sft_adapter_gives_an_ordinary_adapter(cli, backbone, p
     )
     result = cli(*command, "model.quantization=none")
     assert result.code == 0, result.err
-    assert "lora.rank=4 is not used" in result.err
+    assert "lora.rank=4" in result.err
     assert "rank: 2\n" in (run / "config.yaml").read_text(encoding="utf-8")
     assert cli(*command, "model.quantization=none", "--resume").code == 0
     tokenizer = AutoTokenizer.from_pretrained(run / "adapter")
@@ -189,11 +189,11 @@ def test_every_other_use_of_an_sft_adapter_names_a_way_on(adapter, backbone, pai
     for use in (lora_rm.load, lambda name: lora_rm.merge_adapters(name, tmp_path / "merged")):
         with pytest.raises(ModelError, match="lora-rm train --model"):
             use(sft)
-    with pytest.raises(ModelError, match="Give it as --model"):
+    with pytest.raises(ModelError, match=r"--model.*train\.start_from"):
         lora_rm.train(
             model=backbone, data=pairs_file, output=tmp_path / "run", settings={"train.start_from": sft}
         )
-    with pytest.raises(ModelError, match="cannot be the base"):
+    with pytest.raises(ModelError, match=r"adapter.*model\.name"):
         lora_rm.load(adapter, settings={"model.name": str(sft)})
     with pytest.raises(ConfigError, match="merge_and_unload"):
         lora_rm.RewardModel.from_pretrained(sft, {"freeze_layer": 1})

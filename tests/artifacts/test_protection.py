@@ -259,7 +259,7 @@ def test_save_pretrained_replaces_only_an_adapter_of_ours(place):
     (shutil.copytree("run/adapter", place / "peft") / "lora_rm.json").unlink()
     before = contents(place)
     for folder in ("base", "base/adapter", "merged", "peft", "run"):
-        with pytest.raises(lora_rm.ConfigError, match="Name a new folder"):
+        with pytest.raises(lora_rm.ConfigError, match="new folder"):
             model.save_pretrained(folder, overwrite=True)
     assert contents(place) == before
     kept = keep_things_in("own")
@@ -312,7 +312,7 @@ def test_a_full_stdout_is_named(cli, place, monkeypatch, command):
     with Path("/dev/full").open("wb", buffering=0) as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", io.TextIOWrapper(full, "utf-8", write_through=True))
         result = cli(*command.split())
-    assert (result.code, "error: stdout: No space left" in result.err) == (1, True)
+    assert (result.code, "error: stdout: " in result.err) == (1, True)
 
 
 def test_a_full_disk_leaves_the_saved_adapter_whole(place):

@@ -174,11 +174,11 @@ def test_output_is_utf8_in_any_locale_and_ends_quietly_when_its_reader_leaves(tm
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("merge run", "Did you mean 'merge-adapters'?"),
-        ("train --epochs 3", "A setting is written KEY=VALUE"),
-        ("inspect caf\udce9.csv", "not text in this locale's encoding"),
-        ("train --model m --data builtin:demo --output caf\udce9", "not text in this locale's encoding"),
-        ("import runs/first --output new", "needs no import"),
+        ("merge run", "'merge-adapters'"),
+        ("train --epochs 3", "KEY=VALUE, "),
+        ("inspect caf\udce9.csv", "PYTHONUTF8"),
+        ("train --model m --data builtin:demo --output caf\udce9", "PYTHONUTF8"),
+        ("import runs/first --output new", "lora-rm score"),
     ],
 )
 def test_a_newcomers_mistake_gets_its_fix(cli, tmp_path, monkeypatch, arguments, message):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -69,7 +70,7 @@ def test_an_export_reads_back_as_itself(cli, file, tmp_path):
 
 
 def test_an_export_loses_nothing(cli, file, tmp_path):
-    assert "which it reads" in cli("inspect", tmp_path, "--export", file).err
+    assert re.search("--export.*reads", cli("inspect", tmp_path, "--export", file).err)
     assert cli("inspect", "-", "--export", file, stdin=lines(ROWS) + "{broken\n").code == 2
     assert file.read_text(encoding="utf-8") == lines(ROWS)
 
@@ -169,4 +170,4 @@ def test_an_export_of_ratings_holds_their_comparisons(cli, tmp_path):
 
     assert json.loads(export("3/5", "4/5").out)["chosen"][0]["content"] == "4/5"
     assert json.loads(export("1 star", "4 stars").out)["chosen"][0]["content"] == "4 stars"
-    assert "train on the file as it is" in export(1, 4, prompts="PQ").err
+    assert re.search("no comparisons.*--export", export(1, 4, prompts="PQ").err)

@@ -67,7 +67,7 @@ def test_data_adds_steps_tokens_and_a_duration(cli, backbone, pairs_file):
         (("--card", "T4", "--cards", "0"), "--cards"),
         (("--card", "T4", "model.device=cpu"), "only one"),
         (("--cards", "2"), "--card T4"),
-        (("8gb", "12gb"), "one file of settings"),
+        (("8gb", "12gb"), "8gb, 12gb"),
         (("8gb", "--memory", "lots"), "12GB"),
         (("8gb", "--memory", "8"), "12GB"),
         (("8gb", "model.device=gpu"), "cuda:N"),

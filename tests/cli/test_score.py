@@ -1,6 +1,7 @@
 """`lora-rm score`."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -192,7 +193,7 @@ class TestContinuing:
         stdin = lines(self.ROWS[:50]) + "{\n"
         result = cli("score", adapter, "--data", "-", "--output", output, "--overwrite", stdin=stdin)
         assert (result.code, "line 51" in result.err) == (2, True)
-        assert "48 rows are saved" in result.err
+        assert re.search(r"\b48 rows.*saved", result.err)
         assert output.read_text(encoding="utf-8") == "earlier"
         with (tmp_path / ".scored.jsonl.progress").open("a", encoding="utf-8") as file:
             file.write("[12")
@@ -243,7 +244,7 @@ class TestContinuing:
         (["--data=x.jsonl", "--min-probability=80"], "--min-probability"),
         (["--prompt=a", "--response=b", "--min-probability=0.8"], "--min-probability"),
         (["--data=x.jsonl", "--top=25"], "0.25 keeps"),
-        (["--data=x.jsonl", "--min-reward=nan"], "Give a number"),
+        (["--data=x.jsonl", "--min-reward=nan"], "--min-reward"),
         (["--prompt=a", "--response=b", "--worst-case"], "ensemble"),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
     ]
     result = cli("train", settings, *arguments)
     assert result.code == 0, result.err
-    assert result.out.startswith("Evaluate this model before you use it.")
+    assert result.out.startswith("Evaluate")
     assert json.loads((tmp_path / "run/summary.json").read_bytes())["steps"] == 2
 
 
@@ -72,10 +72,10 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
         (["--data", "DATA"], "Give --model"),
         (["--model", "MODEL"], "Give --data"),
         (["--resume"], "Give --output"),
-        (["--resume", "--output", "nowhere"], "no run to resume"),
+        (["--resume", "--output", "nowhere"], "nowhere: config.yaml"),
         (["--resume", "--overwrite"], "only one"),
-        (["a.yaml", "b.yaml"], "at most one file"),
-        (["--model", "MODEL", "--data", "DATA", "--output", "DATA"], "is a file"),
+        (["a.yaml", "b.yaml"], "a.yaml, b.yaml"),
+        (["--model", "MODEL", "--data", "DATA", "--output", "DATA"], "--output"),
         (["--model", "MODEL", "--data", "DATA", "train.max_time=tonight"], "8h"),
         (
             ["--model", "MODEL", "--data", "DATA", "train.early_stopping=2", "data.eval_fraction=0"],

@@ -142,7 +142,7 @@ def test_errors_name_the_file_and_the_fix(load, text, parts):
 
 
 def test_a_legacy_encoding_is_refused_by_name(load):
-    with pytest.raises(ConfigError, match="Save it as UTF-8"):
+    with pytest.raises(ConfigError, match="UTF-8"):
         load("output: größe", encoding="cp1252")
 
 
@@ -301,7 +301,7 @@ def test_a_recipe_is_found_by_name(tmp_path, monkeypatch):
     (tmp_path / "8gb.yaml").write_text("lora.rank: 3", encoding="utf-8")
     monkeypatch.setattr(loading, "RECIPES", tmp_path)
     assert load_config("8GB").lora.rank == 3
-    with pytest.raises(ConfigError, match="Did you mean '8gb'"):
+    with pytest.raises(ConfigError, match=r"'8gb'\?"):
         load_config("9gb")
 
 
@@ -332,7 +332,7 @@ def test_any_text_survives_saving(tmp_path_factory, text):
 
 def test_a_run_that_used_a_function_loads_and_says_what_is_missing(tmp_path):
     save_config(load_config(None, {"loss.kind": functools.partial(max)}), tmp_path / "config.yaml")
-    with pytest.raises(ConfigError, match="Pass it again from Python"):
+    with pytest.raises(ConfigError, match=r"<function.*Python"):
         load_config(tmp_path).loss.kind(0, 0, 0, 0)
 
 

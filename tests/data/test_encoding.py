@@ -112,11 +112,11 @@ def test_template_variables_reach_the_template(backbone, tmp_path):
 @pytest.mark.parametrize(
     ("conversation", "message"),
     [
-        (chat("a", "half \ud83d"), "half a character"),
+        (chat("a", "half \ud83d"), "half.*character"),
         (chat("a", "b", chat_template="{{ 1 }}"), "remove 'chat_template'"),
         (chat("a", [{"role": "assistant"}]), "without text"),
-        (chat("a", [{"role": "assistant", "content": {}}]), "should be text"),
-        (chat("a", [{"role": "assistant", "tool_calls": ["f()"]}]), "Write each as"),
+        (chat("a", [{"role": "assistant", "content": {}}]), "'response'.*text"),
+        (chat("a", [{"role": "assistant", "tool_calls": ["f()"]}]), r"tool calls.*f\(\)"),
         (chat("a", "b", tools=["f"]), "JSON schemas"),
     ],
 )

@@ -1,6 +1,7 @@
 """A response cannot forge the conversation."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -118,7 +119,7 @@ def test_real_turns_in_rendered_text_stay_and_a_missing_prompt_is_pointed_out(sc
     given, alone = scorer.encode([Rendered(text, text.removesuffix("Yes.</s>")), Rendered(text)])
     assert given.ids.tolist() == alone.ids.tolist() == scorer.encoder.tokenizer(text)["input_ids"]
     assert (given.notes, alone.notes) == (0, Note.NO_PROMPT)
-    assert "came without its prompt" in caplog.text
+    assert re.search("WARNING.*rendered.*prompt", caplog.text)
 
 
 def test_a_rendered_reply_may_have_the_markers_that_its_template_gives_replies(tmp_path):
@@ -133,7 +134,7 @@ def test_a_rendered_reply_may_have_the_markers_that_its_template_gives_replies(t
 
 def test_every_way_to_score_agrees_and_counts(scorer, adapter, cli, monkeypatch, caplog):
     expected = pytest.approx(scorer.score("Will it rain?", [FORGED]), abs=1e-5)
-    assert "For 1 of 1 responses a message spells" in caplog.text
+    assert re.search("WARNING.* 1 of 1 .*marker", caplog.text)
     with serving(scorer) as client:
         reply = client.post("/get_reward", json={"query": [PROMPT + FORGED], "prompts": [PROMPT]}).json()
         assert (reply["rewards"], reply["turn_markers"]) == (expected, [True])

@@ -248,7 +248,7 @@ def test_what_belongs_with_the_evaluation_data_leaves_the_training_data():
     data = prepare(rows, eval=[rows[0], rows[5] | {"system": "Now"}, dialogue(77)[0]])
     assert (cases(data.train), cases(data.eval), data.leaked()) == (set(range(2, 10)), {0, 1, 77}, 0)
     assert data.counts()["sources"]["<train rows>"]["dropped"] == {"shared with the held-out data": 6}
-    with pytest.raises(DataError, match=r"Nothing is left to train on.*Leave out data\.eval"):
+    with pytest.raises(DataError, match=r"held out.*data\.eval"):
         prepare(rows, eval=rows)
 
 
@@ -296,5 +296,5 @@ def test_a_column_that_cannot_split_is_an_error():
     with pytest.raises(DataError, match=r"data\.hold_out_by is 'cases'.*'case'"):
         prepare(DOCUMENTS, hold_out_by="cases")
     crossed = [about(0, number) | {"model": model} for number in range(5) for model in range(10)]
-    with pytest.raises(DataError, match=r"Nothing is left to train on.*data\.hold_out_by"):
+    with pytest.raises(DataError, match=r"held out.*data\.hold_out_by"):
         prepare(crossed, hold_out_by="model")

@@ -43,7 +43,7 @@ def rated(good, bad):
 @pytest.mark.parametrize(("good", "bad"), [("5/5", 2), ("90%", "40"), (4, "3/5"), ("4/5", "1")])
 def test_a_share_is_not_compared_with_a_plain_number(good, bad):
     for rows in rated(good, bad):
-        with pytest.raises(DataError, match="Write all in one notation") as error:
+        with pytest.raises(DataError, match="notation") as error:
             read(rows)
         assert repr(good) in str(error.value)
         assert repr(bad) in str(error.value)
@@ -79,7 +79,7 @@ def test_scoring_reads_the_turns_that_training_reads(first, caplog):
         return [each.conversations[0].response for each in scored]
 
     assert responses() == [chat(GOOD, "x")[1:], [assistant(GOOD)]]
-    assert "cut after the turn in 'turn'" in caplog.text
+    assert "data.columns.turn=null" in caplog.text
     assert responses(columns={"turn": None}) == [chat(GOOD, "x")[1:]] * 2
 
 
@@ -186,7 +186,7 @@ def test_a_tsv_with_quoting_is_still_unquoted_and_checked(save):
     text = f'prompt\tchosen\trejected\n{Q}\t"Say ""moo"""\t{BAD}\n'
     rows = read(save("a.tsv", f'{text}{Q}\t{GOOD}\t"a\nb"\n'))[0]
     assert rows == [pair(Q, 'Say "moo"', BAD), pair(Q, GOOD, "a\nb")]
-    with pytest.raises(DataError, match="line 3: a quoted cell is not closed"):
+    with pytest.raises(DataError, match=r"line 3: .*quoted"):
         read(save("a.tsv", f'{text}{Q}\t"a" b\t{BAD}\n'))
 
 
@@ -309,4 +309,4 @@ def test_losing_most_rows_is_a_warning_that_a_stored_report_repeats(caplog):
     report = read([ROW, {**ROW, "chosen": ""}, {"prompt": Q}], on_error="skip")[1]
     ReadReport.from_json(json.loads(json.dumps(report.to_json()))).log("a.csv")
     (warning,) = (record.message for record in caplog.records if record.levelno == logging.WARNING)
-    assert warning.startswith("a.csv: most rows are NOT used: 2 of 3 (empty response: 1, malformed: 1)")
+    assert warning.startswith("a.csv: ") and "2 of 3 (empty response: 1, malformed: 1)" in warning

@@ -118,7 +118,7 @@ def test_ranks_give_no_labels():
 )
 def test_a_cell_that_does_not_belong_names_its_row(name, values, settings, cause):
     rows = column(values, name)
-    with pytest.raises(DataError, match=f"row {len(values)}: .*{cause}"):
+    with pytest.raises(DataError, match=rf"row {len(values)}: .*{cause}"):
         read(rows, **settings)
     assert said(rows, on_error="skip", **settings) == said(rows[:-1], **settings)
 
@@ -207,7 +207,7 @@ def test_wrong_names_of_attributes():
     rows = [row(index, style=index + 2, depth=index + 2) for index in range(2)]
     for names in (["styel"], ["styel", "depth"]):
         settings = DataSettings(train=rows, columns={"attributes": names})
-        with pytest.raises(DataError, match="Did you mean 'style'"):
+        with pytest.raises(DataError, match=r"'style'\?"):
             list(read_records(settings.train[0], settings, ReadReport()))
     with pytest.raises(ConfigError, match="'Style' twice"):
         load_config(None, {"data.columns.attributes": ["style", "Style"]})

@@ -403,7 +403,7 @@ def test_a_verdict_names_a_listed_response_by_its_own_field(key, names):
 
 def test_a_misspelt_nested_attribute_is_refused():
     entries = table({"text": [GOOD, BAD], "clarity": [5, 2], "depth": [4, 2]})
-    with pytest.raises(DataError, match="Did you mean 'clarity'"):
+    with pytest.raises(DataError, match=r"'clarity'\?"):
         records([{"prompt": Q, "completions": entries}], columns={"attributes": ["clarty", "depth"]})
 
 

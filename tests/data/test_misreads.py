@@ -142,7 +142,7 @@ def test_a_number_in_a_workbook_keeps_what_was_typed_and_is_never_rounded(tmp_pa
 def test_a_test_file_is_not_read_along_with_the_rest_of_its_folder(tmp_path):
     for name in ("pairs.jsonl", "test.jsonl"):
         (tmp_path / name).write_text(jsonl([RIGHT]), encoding="utf-8")
-    with pytest.raises(DataError, match="split test beside other files"):
+    with pytest.raises(DataError, match=r"data\.split=test"):
         read(tmp_path)
 
 
@@ -155,7 +155,7 @@ def test_a_runs_mapping_fits_nested_fields_and_other_spellings(tmp_path):
 
 
 def test_verdicts_without_a_space_after_the_colon_say_so():
-    with pytest.raises(ConfigError, match="space after each colon"):
+    with pytest.raises(ConfigError, match="colon"):
         load_config(None, parse_assignments(["data.verdicts={1:first}"]))
 
 

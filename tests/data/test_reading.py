@@ -82,7 +82,7 @@ def test_too_many_responses_are_refused():
     texts = [str(number) for number in range(257)]
     with pytest.raises(DataError, match="limit is 256"):
         read([{"prompt": "p", "responses": texts, "scores": texts}])
-    with pytest.raises(DataError, match="row 257: one prompt has over 256"):
+    with pytest.raises(DataError, match=r"row 257: .* 256 .*data\.columns\.prompt"):
         read([{"prompt": "p", "response": text, "rank": text} for text in texts])
 
 

@@ -336,7 +336,7 @@ def test_a_prompt_under_an_unknown_name_is_not_dropped():
     with pytest.raises(DataError, match=r"data\.columns\.prompt=Frage"):
         read(rows)
     assert read(rows, columns={"prompt": "frage"})[0] == [RIGHT]
-    with pytest.raises(DataError, match="no prompt was found"):
+    with pytest.raises(DataError, match=r"data\.columns\.prompt=null"):
         read([{"response_a": BAD, "response_b": GOOD, "winner": "B"}])
 
 
@@ -368,7 +368,7 @@ def test_columns_reach_into_nested_fields_and_pick_another_rating():
 def test_a_named_column_is_never_ignored():
     row = {**AB, "chosen": BAD, "rejected": GOOD, "second_opinion": "B"}
     assert read([row], columns={"winner": "second_opinion"})[0] == [RIGHT]
-    with pytest.raises(DataError, match="Did you mean 'second_opinion'"):
+    with pytest.raises(DataError, match=r"'second_opinion'\?"):
         read([row], columns={"winner": "second_opinon"})
 
 
@@ -399,5 +399,5 @@ def test_data_without_comparisons_says_so(rows):
 
 
 def test_an_unknown_format_lists_the_shapes():
-    with pytest.raises(ConfigError, match="Did you mean 'pairs'"):
+    with pytest.raises(ConfigError, match=r"'pairs'\?"):
         read([RIGHT], format="pair")

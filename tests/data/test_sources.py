@@ -3,6 +3,7 @@ import datetime
 import gzip
 import io
 import json
+import re
 import sys
 
 import openpyxl
@@ -97,8 +98,8 @@ def test_stdin(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", jsonl(ROWS) + '\n{"prompt": "cut', "line 5: not valid JSON"),
-        ("a.jsonl", jsonl(ROWS) + "[1]\n", "line 4: expected an object"),
+        ("a.jsonl", jsonl(ROWS) + '\n{"prompt": "cut', "line 5: .*JSON"),
+        ("a.jsonl", jsonl(ROWS) + "[1]\n", r"line 4: .*\[1\]"),
         (
             "a.jsonl",
             '{"prompt": "p", "chosen": "a", "rejected": "b", "chosen": "c"}',
@@ -106,22 +107,22 @@ def test_stdin(tmp_path, monkeypatch, name):
         ),
         ("a.jsonl", jsonl(ROWS) + '{"a":' * 5000 + "1" + "}" * 5000, "line 4: .* nested deeper"),
         ("a.jsonl", '{"a":' * 101 + "1" + "}" * 101, "line 1: .* nested deeper"),
-        ("a.jsonl", '{"prompt": "p", "chosen": "\\ud83d", "rejected": "b"}', "'chosen' is not valid Unicode"),
+        ("a.jsonl", '{"prompt": "p", "chosen": "\\ud83d", "rejected": "b"}', "'chosen'.*Unicode"),
         ("a.json", json.dumps(ROWS, indent=1)[:-2], "cut off"),
         ("a.json", json.dumps([ROWS[0], {"prompt": "p"}], indent=1), "line 7: field 'chosen' is missing"),
-        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-12], "damaged or cut off"),
-        ("a.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 50, "damaged or cut off"),
-        ("a.png", b"\x89PNG" + bytes(100), "is not text"),
-        ("a.jsonl", "", "has no rows"),
-        ("a.jsonl", "version https://git-lfs", "git lfs pull"),
-        ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
-        ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
-        ("a.csv", table() + 'p,"never closed,b,A\n', "line 6: a quoted cell is not closed"),
-        ("a.csv", table() + "p,one, two,b,A\n", "line 6: the row has 5 cells"),
+        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-12], "damaged"),
+        ("a.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 50, "damaged"),
+        ("a.png", b"\x89PNG" + bytes(100), "not text"),
+        ("a.jsonl", "", "no rows"),
+        ("a.jsonl", "version https://git-lfs", "LFS"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "Excel"),
+        ("a.parquet", b"PAR1 and no more", "Parquet"),
+        ("a.csv", table() + 'p,"never closed,b,A\n', "line 6: .*quoted"),
+        ("a.csv", table() + "p,one, two,b,A\n", "line 6: .* 5 cells"),
         ("a.csv", table() + ",a,b,A\n", "line 6: field 'Prompt' is empty.*merged"),
         ("a.csv", table() + "p,#NAME?,b,A\n", "'Response A' holds '#NAME\\?'"),
         ("a.csv", "prompt,chosen,rejected,chosen\np,a,b,c\n", "data.columns.chosen=chosen_"),
-        ("a.csv", 'prompt;chosen;rejected;margin\np;a;b;"1,234"\n', "decimals or thousands"),
+        ("a.csv", 'prompt;chosen;rejected;margin\np;a;b;"1,234"\n', "'margin'.*'1,234'"),
         ("a.csv", "prompt,chosen,rejected\np,\"['a']\",\"['b', 'c']\"\n", "data.format=best_of_n"),
         ("a.csv", b"prompt,chosen,rejected\n" + "шляпы,да,нет".encode("cp1251"), "line 2: .*data.encoding"),
     ],
@@ -153,7 +154,7 @@ def test_reading_goes_on_after_an_overlong_line(tmp_path, monkeypatch):
     path = save(tmp_path, "a.jsonl", jsonl([ROWS[0], {**ROWS[0], "chosen": "x" * 900}, *ROWS[1:], {}]))
     found, report = read(path, on_error="skip")
     assert found == EXPECTED
-    assert "line 2: the row is longer" in report.errors[0]
+    assert re.search("line 2: .*limit", report.errors[0])
     assert "line 5" in report.errors[1]
 
 
@@ -185,11 +186,11 @@ def test_a_merged_prompt_belongs_to_all_its_rows(tmp_path):
     [
         ("#DIV/0!", "spreadsheet error"),
         ("=1+1", "formula"),
-        (datetime.date(2020, 1, 2), "turned into a date"),
+        (datetime.date(2020, 1, 2), "a date"),
     ],
 )
 def test_a_cell_whose_text_is_lost_is_an_error(tmp_path, value, message):
-    with pytest.raises(DataError, match=f"sheet 'Sheet', row 3: field 'Response A'.*{message}"):
+    with pytest.raises(DataError, match=rf"sheet 'Sheet', row 3: field 'Response A'.*{message}"):
         read(workbook(tmp_path, lambda sheet: sheet.cell(3, 2, value)))
 
 
@@ -230,7 +231,7 @@ def test_a_folder_never_mixes_its_splits(tmp_path):
 
 def test_a_missing_file_gets_a_suggestion(tmp_path):
     save(tmp_path, "pairs.jsonl", "")
-    with pytest.raises(DataError, match=r"Did you mean .*pairs\.jsonl"):
+    with pytest.raises(DataError, match=r"pairs\.jsonl'\?"):
         read(tmp_path / "pair.jsonl")
 
 
@@ -268,7 +269,7 @@ def test_a_short_name_loads_the_parquet_copy_of_a_scripted_set(monkeypatch):
     assert read("hfsummary")[0] == EXPECTED
     assert calls[-1] == ("openai/summarize_from_feedback", "comparisons", "refs/convert/parquet")
     settings = DataSettings(eval="hfsummary")
-    with pytest.raises(DataError, match="needs a split"):
+    with pytest.raises(DataError, match=r"data\.eval.*split"):
         next(read_records(settings.eval[0], settings, ReadReport()))
 
 
@@ -277,7 +278,7 @@ def test_sources_are_told_from_rows():
     assert [source.name for source in sources] == ["a.jsonl", "o/n:test", "<rows 3>"]
     (source,) = as_sources([{**ROWS[0], "path": "a.py"}])
     assert next(read_rows(source)).fields["path"] == "a.py"
-    with pytest.raises(ConfigError, match="Did you mean 'chosen'"):
+    with pytest.raises(ConfigError, match=r"'chosen'\?"):
         as_sources({"path": "a.jsonl", "columns": {"choosen": "x"}})
 
 

@@ -74,7 +74,7 @@ def test_evaluation_leaves_out_training_rows_unless_there_are_no_others():
     ],
 )
 def test_a_split_that_no_row_has_is_an_error(marks, split, purpose):
-    with pytest.raises(DataError, match=f"no rows of the split '{split}', only"):
+    with pytest.raises(DataError, match=rf"'{split}'.*data\.split"):
         read(marked(marks), purpose, split=split)
 
 

@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -108,7 +109,7 @@ def test_a_row_that_the_template_refuses_is_named_or_counted(file):
 
 def test_one_prompt_cannot_be_split(caplog):
     assert prepare(pairs([1])).eval is None
-    assert "too few prompts" in caplog.text
+    assert re.search(r"WARNING.*data\.eval", caplog.text)
 
 
 def test_a_second_run_encodes_nothing_and_says_the_same(file, caplog):
@@ -199,7 +200,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(file, tmp_path, cach
             write(tmp_path / "pairs.jsonl", pairs(range(21)))
             return super().encode(*arguments)
 
-    with pytest.raises(DataError, match="changed while it was read"):
+    with pytest.raises(DataError, match="changed"):
         prepare(file, Appending())
     assert not list(cache.glob("*/tokens"))
 

@@ -1,6 +1,7 @@
 """Every part of every message reaches the tokens, or is counted as dropped."""
 
 import json
+import re
 
 import pytest
 from jinja2 import TemplateError
@@ -196,7 +197,7 @@ def test_notices_are_counted_by_inspect_and_again_from_the_cache(roomy, tmp_path
         tmp_path / "a.jsonl", {"prompt": ALWAYS_SHOWN[0], "chosen": [reasoned], "rejected": [ANSWER]}
     )
     command = ["inspect", file, "--model", roomy, f"model.chat_template={TEMPLATES / 'gemma.jinja'}"]
-    assert "opens the next user turn" in cli(*command).out
+    assert re.search("Template.*system message", cli(*command).out)
     found = json.loads(cli(*command, "--json").out)
     assert (found["hidden_text"], found["turn_markers"], list(found["notices"].values())) == (1, 1, [1, 1, 1])
 

@@ -153,7 +153,7 @@ def test_what_a_workbook_cannot_hold_is_refused_and_leaves_the_earlier_file(tmp_
     with pytest.raises(DataError, match=r"a\.xlsx, row 3: 'response' is longer"):
         write_table(path, rows_of(["a", "😀" * 16_384]))
     monkeypatch.setattr(writing, "_XLSX_ROWS", 2)
-    with pytest.raises(DataError, match="row 4: a sheet holds at most 2 rows"):
+    with pytest.raises(DataError, match=r"row 4: .* 2 rows"):
         write_table(path, rows_of("abc"))
     assert (read(path), list(tmp_path.iterdir())) == (rows_of(["x" * 32_767]), [path])
 

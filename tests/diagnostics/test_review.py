@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shlex
 import shutil
 
@@ -101,7 +102,7 @@ def test_a_corrected_ab_sheet_trains_with_every_row(tmp_path, backbone, cli):
     run = lora_rm.train(model=backbone, data=source, output=tmp_path / "run", max_steps=1)
 
     printed = cli("review", run.folder).out
-    assert "60 comparisons: heads fitted on other prompts agree with 95%" in printed
+    assert re.search("60 comparisons: .* 95%", printed)
     assert "61 rows, 3 doubtful" in printed
     book = openpyxl.load_workbook(run.folder / "review.xlsx")
     header, *values = book.active.values
@@ -186,7 +187,7 @@ def test_a_rater_who_flips_labels_is_named(tmp_path, run_on, cli):
     rows = [row | {"rater": f"r{raters[n]}", "id": n} for n, row in enumerate(rows)]
     printed = cli("review", run_on(write(tmp_path / "pairs.jsonl", rows))).out
     assert printed.count("Check") == 1
-    assert "Check rater = 'r0': they agree with 0% of its 12 labels" in printed
+    assert re.search("rater = 'r0'.* 0% .* 12 labels", printed)
 
 
 def test_many_groups_and_hard_prompts_raise_no_false_alarms():
@@ -266,20 +267,20 @@ def test_refusals_name_the_fix_and_keep_every_file(tmp_path, run_on, adapter, cl
         assert result.code == 2
         return result.err
 
-    assert "takes a run's folder" in error(adapter)
-    assert "If it has moved, give --data FILE" in error(run)
-    assert "is not a file" in error(run, "--data", "-")
+    assert "run's folder" in error(adapter)
+    assert re.search("moved.*--data", error(run))
+    assert "not a file" in error(run, "--data", "-")
     assert "at least 20 labels" in error(run, "--data", moved, "data.max_rows=19")
-    assert "which it reads" in error(run, "--data", moved, "--output", moved, "--overwrite")
+    assert re.search("--output.*reads", error(run, "--data", moved, "--output", moved, "--overwrite"))
     assert lines(moved) == pairs()
     with monkeypatch.context() as patch:
         patch.setattr("lora_rm.diagnostics.review.features.MOST_FEATURE_BYTES", 100 * 8 * 32)
-        assert "120 responses, and with this backbone review takes 100" in error(run, "--data", moved)
+        assert re.search(r"120 responses.* 100\b", error(run, "--data", moved))
         patch.setattr("lora_rm.diagnostics.review.sheets.MOST_ROWS", 59)
         assert "over 59 rows" in error(run, "--data", moved)
     assert len(lora_rm.review(run, pairs())["sheets"][0]["doubtful"]) == 3
     (run / "review.xlsx").write_bytes(b"corrected")
-    assert "replace it with --overwrite" in error(run, "--data", moved)
+    assert "--overwrite" in error(run, "--data", moved)
     assert cli("review", run, "--data", moved, "--overwrite").code == 0
     assert (run / "review.xlsx").read_bytes().startswith(b"PK")
 

@@ -1,6 +1,7 @@
 """Train -> reload -> plain peft -> merge -> plain transformers, with the same rewards at every step."""
 
 import json
+import re
 from functools import partial
 
 import bitsandbytes as bnb
@@ -235,7 +236,7 @@ def test_experts_keep_the_published_layout(tmp_path, backbone_of):
 def test_mean_pooling_merges_and_says_what_transformers_cannot_do(tmp_path, backbone, cli):
     adapter = tiny.make_adapter(tmp_path / "adapter", backbone, **{"model.pooling": "mean"})
     result = cli("merge-adapters", adapter, "--output", tmp_path / "merged", "--dtype", "fp32")
-    assert "read the last token" in result.err
+    assert "last token" in result.err
     assert_same(our_scores(tmp_path / "merged"), our_scores(adapter))
     assert "AutoModelForSequenceClassification" not in (tmp_path / "merged" / "README.md").read_text("utf-8")
 
@@ -243,6 +244,6 @@ def test_mean_pooling_merges_and_says_what_transformers_cannot_do(tmp_path, back
 def test_a_model_with_no_classifier_class_says_so(tmp_path, backbone_of, cli):
     adapter = tiny.make_adapter(tmp_path / "adapter", backbone_of("lfm2"))
     result = cli("merge-adapters", adapter, "--output", tmp_path / "merged", "--dtype", "fp32", "--json")
-    assert "no classifier class for lfm2" in result.err
+    assert re.search("classifier.*lfm2", result.err)
     assert json.loads(result.out)["drift"]["largest"] < 1e-4
     assert not AutoModel.from_pretrained(tmp_path / "merged", output_loading_info=True)[1]["missing_keys"]

@@ -1,6 +1,7 @@
 """Checkpoints in other toolkits' layouts. Expected rewards come from the text that each would build."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -95,7 +96,7 @@ def test_llama_factory(cli, base, tmp_path, options):
     if options:
         result = cli("merge-adapters", merged, "--output", merged := tmp_path / "merged", "--dtype", "fp32")
         assert_same(our_scores(merged), expected)
-    assert "differ by that constant" in result.err
+    assert re.search(r"bias.*lora_rm\.json", result.err)
     assert_same(merged_scores(merged), expected - 0.75)
     assert contents(tmp_path / "theirs") == before
 
@@ -285,10 +286,10 @@ def test_other_peft_adapters_merge(backbone_of, tmp_path, options):
     [
         ([torch.nan], "config.json", {}, "value_head.bias in"),
         ([1.0, 2.0], "config.json", {}, "is [1.0, 2.0]"),
-        ([0.0], "config.json", [], "is not a model's config"),
+        ([0.0], "config.json", [], "config.json"),
         ([0.0], "config.json", {"value_head_prefix": "value_head", "mean": "high"}, "is 'high'"),
         ([0.0], "config.json", {"value_head_prefix": "value_head", "std": -1}, "std in"),
-        ([0.0], "adapter_model.bin.index.json", {}, "lists no shards"),
+        ([0.0], "adapter_model.bin.index.json", {}, "weight_map"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(cli, tmp_path, bias, file, content, message):

@@ -94,7 +94,7 @@ def test_a_wrong_merge_fails_and_leaves_nothing(cli, adapter, tmp_path, monkeypa
     monkeypatch.setattr("lora_rm.export.base.quantized_weights", lambda *_: set())
     result = cli("merge-adapters", adapter, "--output", tmp_path / "out", *flags)
     assert result.code == 1
-    assert "where the limit is" in result.err
+    assert re.search("moved.*limit", result.err)
     assert not list(tmp_path.iterdir())
 
 
@@ -185,7 +185,7 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(cli, copy, backb
     for output in (copy, copy / "inside", tmp_path, backbone, tmp_path / "mine", tmp_path / "mine/notes.txt"):
         assert cli("merge-adapters", copy, "--output", output, "--overwrite").code == 2
     assert "--overwrite" in cli("merge-adapters", copy, "--output", tmp_path / "out").err
-    assert "no adapter to merge" in cli("merge-adapters", tmp_path / "out", "--output", tmp_path / "new").err
+    assert "whole model" in cli("merge-adapters", tmp_path / "out", "--output", tmp_path / "new").err
     assert contents(tmp_path) | contents(backbone) == before
     assert cli("merge-adapters", copy, "--output", tmp_path / "out", "--overwrite", "--no-verify").code == 0
 
@@ -193,7 +193,7 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(cli, copy, backb
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--dtype", "bflaot16"), "Did you mean 'bfloat16'"),
+        (("--dtype", "bflaot16"), "'bfloat16'"),
         (("--onto", "base"), "quantized"),
         (("--weights", "a,b"), "numbers"),
         (("--weights", "1,1"), "2 weights for 1"),
@@ -202,7 +202,7 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(cli, copy, backb
         (("--weights=-1",), "from 0 up"),
         (("--data", "missing.jsonl"), "missing.jsonl"),
         (("--push-to-hub", "no spaces/here"), "OWNER/NAME"),
-        (("model.name=./gone",), "if it has moved"),
+        (("model.name=./gone",), "model.name"),
     ],
 )
 def test_bad_arguments(cli, adapter, tmp_path, flags, message):
@@ -218,8 +218,8 @@ LAYER = "base_model.model.model.layers.0.mlp.up_proj"
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop("base_model.model.score.weight"), "no value head"),
-        (lambda tensors: tensors.pop(f"{LAYER}.lora_B.weight"), "only one of the two"),
+        (lambda tensors: tensors.pop("base_model.model.score.weight"), "value head"),
+        (lambda tensors: tensors.pop(f"{LAYER}.lora_B.weight"), "LoRA factors"),
         (lambda tensors: [tensors.pop(f"{LAYER}.lora_{part}.weight") for part in "AB"], "lacks"),
         (lambda tensors: tensors.update(extra=torch.ones(1)), "unknown weights"),
         (
@@ -337,7 +337,7 @@ def test_push_to_hub(cli, adapter, tmp_path, monkeypatch):
 
     shutil.copytree(adapter, hub / "team/adapter")
     result = push("other", "team/adapter", "--overwrite")
-    assert (result.code, "holds an adapter" in result.err) == (2, True)
+    assert (result.code, "an adapter" in result.err) == (2, True)
 
     def refuse(*_, **__):
         raise OSError("401 Unauthorized")

@@ -76,7 +76,7 @@ def test_the_mix_is_folded_into_one_label(folded, raw):
     assert_same(column(rows, "reward"), (rewards - 0.25) / 0.5)
     assert_same(column(rows, "probability"), expit(0.4 + 1.3 * rewards))
     assert "attributes" not in rows[0]
-    with pytest.raises(lora_rm.ConfigError, match=r"folded into one output.*--keep-attributes"):
+    with pytest.raises(lora_rm.ConfigError, match=r"model\.mix.*--keep-attributes"):
         lora_rm.load(folded, settings=OTHER_MIX)
 
 
@@ -134,7 +134,7 @@ def test_the_command(cli, backbone, adapter, tmp_path):
     result = cli("merge-adapters", folder, "--output", tmp_path / "a", "--keep-attributes", "--json")
     assert list(json.loads(result.out)["attribute_drift"]) == NAMES
     result = cli("merge-adapters", adapter, "--output", tmp_path / "b", "--keep-attributes")
-    assert (result.code, "has no attributes to keep" in result.err) == (2, True)
+    assert (result.code, "--keep-attributes" in result.err) == (2, True)
 
 
 def test_a_mean_of_adapters_has_the_mean_of_their_scales(folder, backbone, tmp_path, caplog):
@@ -148,8 +148,8 @@ def test_a_mean_of_adapters_has_the_mean_of_their_scales(folder, backbone, tmp_p
         merged_scores(merge(both, tmp_path / "one", weights=[3, 1]).folder), (SLOPES * raw) @ [0.6, 0.2, 0.1]
     )
     assert "rating" not in rows[0]
-    assert "their mean gives none" in caplog.text
-    assert "were not measured on this model" in (kept / "README.md").read_text("utf-8")
+    assert re.search("WARNING.*(probability|rating)", caplog.text)
+    assert "not measured" in (kept / "README.md").read_text("utf-8")
 
     swapped = READOUT.model_copy(update={"attributes": NAMES[::-1]})
     with pytest.raises(lora_rm.ModelError, match=r"data\.columns\.attributes"):
@@ -186,7 +186,7 @@ def test_a_merged_head_is_carried_into_a_new_run_by_name(kept, raw, tmp_path, na
     columns = {"data.columns.attributes": names} if names else {}
     model = build_model(load_config(None, {"model.name": str(kept), "model.quantization": "none"}, columns))
     rows = lora_rm.Scorer.of(model).details(PROMPT, RESPONSES)
-    assert model.has_stored_head == ("x" not in names) == ("head starts anew" not in caplog.text)
+    assert model.has_stored_head == ("x" not in names) == ("data.columns.attributes" not in caplog.text)
     if not names:
         assert_same(column(rows, "reward"), (SLOPES * raw) @ WEIGHTS)
     elif model.has_stored_head:

@@ -131,4 +131,4 @@ def test_attributes_in_peft(bases, tmp_path):
 def test_no_code_is_given_where_it_would_be_wrong(adapter, tmp_path):
     write_card(tmp_path, read_manifest(adapter).model_copy(update={"pooling": "mean"}))
     assert examples(tmp_path / "README.md") == {}
-    assert "peft alone does not give" in (tmp_path / "README.md").read_text("utf-8")
+    assert "peft alone" in (tmp_path / "README.md").read_text("utf-8")

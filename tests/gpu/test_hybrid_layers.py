@@ -1,5 +1,6 @@
 """Recurrent and convolution layers on a card, with a stand-in for flash-linear-attention."""
 
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from itertools import pairwise
@@ -131,7 +132,7 @@ def test_the_probe_refuses_a_wrong_kernel(faulty, monkeypatch, caplog):
     install(monkeypatch, faulty)
     heads = delta_rule.Heads(1, 16, 2, 16)
     assert delta_rule.choose_kernel(torch.device("cuda", 0), torch.float16, heads) is delta_rule.plain
-    assert "outputs or gradients are wrong" in caplog.text
+    assert re.search("gradients.*wrong", caplog.text)
 
 
 @pytest.mark.gpu(capability="7.5")

@@ -1,5 +1,7 @@
 """`train.products=int8`, in fp32 so that the only rounding is its own."""
 
+import re
+
 import pytest
 import torch
 
@@ -53,4 +55,4 @@ def test_wrong_int8_operators_leave_the_products_exact(backbone, monkeypatch, ca
     monkeypatch.setattr(int8, "fault", int8.fault.__wrapped__)
     found, exact = (rewards_and_gradient(make_model(backbone, **each).train()) for each in (INT8, EXACT))
     assert max(map(distance, found, exact)) < 1e-4
-    assert "Using exact products and not int8 ones: their results are wrong" in caplog.text
+    assert re.search("int8.*wrong", caplog.text)

@@ -1,6 +1,7 @@
 """A backbone whose activations pass float16's range, always or on one token."""
 
 import gc
+import re
 import shutil
 
 import numpy as np
@@ -61,7 +62,7 @@ def test_scoring_goes_on_in_float32_or_without_room_in_the_training_type(
     adapter = make_adapter(tmp_path, always, **{"model.device": "cpu"})
     expected = rewards_of(lora_rm.load(adapter, device="cpu"))
     assert rewards_of(lora_rm.load(adapter)) == pytest.approx(expected, abs=0.02 * expected.std())
-    assert "overflows float16: going on in float32" in caplog.text
+    assert re.search("float16.*float32", caplog.text)
     monkeypatch.setattr(overflow, "free_memory", lambda _: 0)
     assert lora_rm.load(adapter).models[0].dtype == getattr(torch, training_type())
 

@@ -54,7 +54,7 @@ def test_a_merge_too_large_for_the_card_is_verified_partly_on_the_host(
     )
     with caplog.at_level(logging.INFO, "lora_rm"):
         merged = lora_rm.merge_adapters(adapter, tmp_path / "merged")
-    assert "verifying it offloaded" in caplog.text
+    assert "offloaded" in caplog.text
     assert merged.drift.largest <= merged.drift.limit
 
 

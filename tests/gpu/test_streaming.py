@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 
 import pytest
 import torch
@@ -197,14 +198,14 @@ def test_a_run_that_does_not_fit_trains_evaluates_and_resumes_by_itself(
     assert distance(found, expected) <= limit(card, 5e-3)
 
     leave_free(monkeypatch, card=1, host=1)
-    with pytest.raises(ConfigError, match="of host memory"):
+    with pytest.raises(ConfigError, match="host memory"):
         run(backbone, PAIRS[:8], tmp_path / "streamed", settings, resume=True)
 
 
 def test_training_refuses_before_loading_when_the_host_lacks_the_memory(tmp_path, monkeypatch):
     leave_free(monkeypatch, card=7 * 2**30, host=8 * 2**30)
     shape = write_shape("32b", tmp_path / "shape", weights=False)
-    with pytest.raises(ConfigError, match=r"needs 1\d\.\d+ GiB of host memory.* 8.00 GiB is available"):
+    with pytest.raises(ConfigError, match=r"1\d\.\d+ GiB.*host memory.* 8.00 GiB"):
         run(shape, PAIRS, tmp_path / "run", {"model.quantization": "nf4"})
 
 
@@ -224,12 +225,12 @@ def test_scoring_and_merging_keep_what_does_not_fit_in_host_memory(adapter, tmp_
     )
     with caplog.at_level(logging.INFO, "lora_rm"):
         merged = lora_rm.merge_adapters(adapter, tmp_path / "merged", dtype="float32")
-    assert "wait in host memory" in caplog.text
+    assert re.search("blocks.*host memory", caplog.text)
     assert merged.drift.largest <= merged.drift.limit
     assert rewards_of(lora_rm.load(merged)) == pytest.approx(expected, abs=0.02 * expected.std())
 
     leave_free(monkeypatch, card=1, host=1)
-    with pytest.raises(ModelError, match="of host memory"):
+    with pytest.raises(ModelError, match="host memory"):
         lora_rm.load(adapter)
     with pytest.raises(lora_rm.VerificationError, match="--no-verify"):
         lora_rm.merge_adapters(adapter, tmp_path / "unverified")

@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -88,7 +89,7 @@ def test_a_cut_completion_gets_the_lowest_reward_in_any_call(model, scorer, expe
         assert rewards == close([*expected, lowest, lowest])
     assert (reward.counts["truncated"], reward.counts["response_cut"]) == (4, 4)
     assert logged["rewards/lora_rm/truncated"] == pytest.approx(1 / 3)
-    assert caplog.text.count("Further cases are only counted") == 1
+    assert caplog.text.count("counts[") == 1
 
     text = rendered(scorer, "Go on.", LONG)
     assert reward(["Go on."], [LONG]) == reward.rendered([text], ["Go on."]) == [lowest]
@@ -202,7 +203,7 @@ def test_text_that_the_template_drops_is_reported(backbone, tmp_path, caplog):
     plain, thinking = reward(["Hi"] * 2, ["Hello.", "<think>Anything at all.</think>Hello."])
     assert plain == close(thinking)
     assert reward.counts["hidden_text"] == 1
-    assert "does not affect the reward" in caplog.text
+    assert re.search("template.*<think>", caplog.text)
 
 
 def test_an_ensemble_gives_its_mean_or_its_worst_case(adapter, backbone, expected, tmp_path):
@@ -236,7 +237,7 @@ def test_wrong_options_are_refused_at_once(scorer, options):
 
 
 def test_lists_of_unequal_length_are_refused(scorer):
-    with pytest.raises(DataError, match="one prompt for each completion"):
+    with pytest.raises(DataError, match=r"prompt.*each completion"):
         reward_function(scorer)(["Hi"], ["a", "b"])
 
 
@@ -264,7 +265,7 @@ def test_the_client_sends_the_key_and_waits_out_a_full_queue(scorer, expected, m
 def test_a_server_that_is_gone_is_found_before_training():
     with server.bind("127.0.0.1", 0, allow_remote=False) as listener:
         url = server.url_of(listener).replace("://", "://user:sesame@")
-    with pytest.raises(LoraRMError, match="No answer from http://127") as caught:
+    with pytest.raises(LoraRMError, match=r"answer.*http://127") as caught:
         reward_function(url)
     assert "sesame" not in str(caught.value)
 
@@ -308,7 +309,7 @@ def test_verl_gives_a_cut_completion_the_lowest_reward(fresh, url, scorer):
 
 
 def test_verl_mistakes_are_named(fresh):
-    with pytest.raises(DataError, match="no prompt in extra_info"):
+    with pytest.raises(DataError, match=r"extra_info\['prompt'\]"):
         verl.compute_score("d", "a", "", {"index": 0})
     for options, hint in [
         ({}, "LORA_RM_MODEL"),

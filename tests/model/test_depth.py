@@ -97,7 +97,7 @@ def test_the_depth_is_fixed_once_trained(backbone, adapter, tmp_path):
     two = make_adapter(tmp_path / "two", backbone, **{"model.layers": 2})
     assert_same(our_scores(two, **{"model.layers": 0.5}), our_scores(two))
     for folder, layers in ((two, 3), (two, 1.0), (adapter, 2)):
-        with pytest.raises(ConfigError, match=r"model\.layers is fixed by training"):
+        with pytest.raises(ConfigError, match=r"model\.layers.*fixed"):
             our_scores(folder, **{"model.layers": layers})
     with pytest.raises(ModelError, match=r"differ in model\.layers"):
         lora_rm.merge_adapters([two, adapter], tmp_path / "mean")
@@ -125,9 +125,9 @@ def test_a_language_models_adapter_is_cut_too(backbone, tmp_path):
     [
         ("llama", 5, "has 4 blocks"),
         ("llama", 0, "greater than 0"),
-        ("llama", 2.5, "a fraction up to 1.0"),
+        ("llama", 2.5, "fraction"),
         ("llama", True, "model.layers"),
-        ("gemma4", 2, "cannot be used with"),
+        ("gemma4", 2, "gemma4"),
     ],
 )
 def test_a_depth_that_cannot_be_had_is_refused(backbone_of, name, layers, message):

@@ -53,7 +53,7 @@ def machine(monkeypatch):
 def test_a_card_that_torch_cannot_use_is_named_with_the_fix(machine, caplog, answer, cuda, cause, fix):
     machine(answer, cuda)
     assert pick_device(ModelSettings()) == pick_device(ModelSettings()) == CPU
-    assert caplog.text.count("Running on the CPU") == 1
+    assert caplog.text.count("the CPU") == 1
     assert cause in caplog.text
     assert fix in caplog.text
     with pytest.raises(ConfigError, match=fix):

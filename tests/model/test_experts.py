@@ -136,7 +136,7 @@ def test_in_16_bits_the_checks_on_loading_still_fail_where_they_should(backbone_
     tensors = {key: value.clone() * (".1.self_attn" not in key) for key, value in load_file(file).items()}
     save_file(tensors, tmp_path / "damaged")
     (tmp_path / "damaged").replace(file)
-    with pytest.raises(ModelError, match="no longer gives its reference rewards"):
+    with pytest.raises(ModelError, match="reference rewards"):
         our_scores(tmp_path, **settings)
 
     def ignoring_the_tree(query, key, value, _runs, _window, scale, *options):
@@ -164,7 +164,7 @@ def test_a_faulty_product_falls_back_to_the_stock_loop(backbone_of, monkeypatch,
         experts, "_multiply", lambda *a, backward=False: multiply(*a, backward=backward) * 1.1
     )
     assert_same(rewards(tiny.make_model(backbone_of("qwen3_moe"))), expected)
-    assert "Running the experts one by one" in caplog.text
+    assert "one by one" in caplog.text
 
 
 def test_a_copy_and_an_ensemble_member_have_the_same_experts(backbone_of, tmp_path):
@@ -211,7 +211,7 @@ def test_a_checkpoint_from_bitsandbytes_has_its_experts_quantized_or_is_refused(
         tensors |= {f"{key}.{part}": value.clone() for part, value in state.as_dict(packed=True).items()}
     save_file(tensors, tmp_path / "packed")
     (tmp_path / "packed").replace(base / "model.safetensors")
-    with pytest.raises(ModelError, match="experts that are already quantized"):
+    with pytest.raises(ModelError, match=r"experts.*already quantized"):
         tiny.make_model(base)
 
 

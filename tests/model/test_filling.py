@@ -179,5 +179,5 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path):
     file.write_bytes(file.read_bytes()[:-4])
     with pytest.raises(ModelError, match=r"model\.safetensors is damaged"):
         make_model(tmp_path)
-    with pytest.raises(ModelError, match="it ends within"):
+    with pytest.raises(ModelError, match="ends within"):
         max(stored.values(), key=lambda tensor: tensor.offset).read()

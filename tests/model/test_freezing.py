@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -68,7 +70,7 @@ def test_frozen_blocks_keep_no_graph_and_run_once(architecture, backbone_of):
     with_gradients(model)
     assert [index for index, _ in calls] == [0, 1, 2, 3, 2]
     assert calls[:2] == [(0, False), (1, False)]
-    assert "2 of 4 blocks have adapters; there are none in 0-1." in model.describe()[1]
+    assert re.search("2 of 4 blocks.* 0-1", model.describe()[1])
 
 
 def test_no_dequantized_weight_is_kept_for_the_backward_pass(backbone):
@@ -84,9 +86,9 @@ def test_no_dequantized_weight_is_kept_for_the_backward_pass(backbone):
     ("settings", "message"),
     [
         ({"freeze": {"policy": "bottom", "layers": 9}}, "has 4 blocks"),
-        ({"freeze": {"policy": "pattern", "patterns": ["*.ffn.*"]}}, "matches no layer"),
-        ({"lora.targets": ["q_prj"]}, "Did you mean 'q_proj'"),
-        ({"lora.targets": ["score"]}, "no linear layer of the blocks"),
+        ({"freeze": {"policy": "pattern", "patterns": ["*.ffn.*"]}}, r"freeze\.patterns.*ffn"),
+        ({"lora.targets": ["q_prj"]}, r"'q_proj'\?"),
+        ({"lora.targets": ["score"]}, r"lora\.targets.*'score'"),
     ],
 )
 def test_mistakes_are_named(settings, message, backbone):

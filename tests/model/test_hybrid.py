@@ -235,7 +235,7 @@ def test_an_unknown_hybrid_is_padded_and_right(tmp_path, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "qwen3_next", ARCHITECTURES["qwen3_5_moe"]["text_config"])
     model = make_model(make_backbone(tmp_path / "base", "qwen3_next"), **UNQUANTIZED)
     assert isinstance(model.collator, PaddedCollator)
-    assert "its linear_attention layers are not known" in model.architecture.tree_obstacle
+    assert "linear_attention" in model.architecture.tree_obstacle
     assert_same(ours(model), stock(model, tmp_path / "adapter"))
 
 
@@ -246,7 +246,7 @@ def test_new_tokens_are_refused_where_a_second_table_would_lack_them(backbone_of
 
 def test_a_tree_is_never_handed_to_the_stock_layer(backbone_of):
     layer = make_model(backbone_of("lfm2")).blocks[0].conv
-    with pytest.raises(ModelError, match="cannot take seq_idx over a tree"):
+    with pytest.raises(ModelError, match="seq_idx"):
         layer(hidden_states=torch.zeros(1, 3, 32), tree_layout=object(), seq_idx=torch.zeros(1, 3))
 
 

@@ -1,5 +1,6 @@
 """The products, the calls that variable-length attention makes, and the probe on loading."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -82,7 +83,7 @@ def test_fused_layers_that_differ_from_the_stock_ones_are_not_used(backbone, mon
     expected = ours(make_model(backbone))
     fault(monkeypatch)
     assert_same(ours(make_model(backbone)), expected)
-    assert "Not using the fused layers" in caplog.text
+    assert re.search("fused layers.*stock", caplog.text)
 
 
 def _wrap(attention):

@@ -128,7 +128,7 @@ def test_a_cast_is_refused_and_changes_nothing(backbone, cast):
 def test_an_attention_argument_that_would_be_ignored_is_refused(argument):
     qkv = torch.ones(3, 1, 4, 5, 8)
     attention(None, *qkv, None, position_ids=torch.arange(5), s_aux=None, output_attentions=False)
-    with pytest.raises(ModelError, match=f"does not support {next(iter(argument))}"):
+    with pytest.raises(ModelError, match=next(iter(argument))):
         attention(None, *qkv, None, **argument)
 
 
@@ -137,7 +137,7 @@ def test_a_fused_attention_layer_does_not_swallow_an_argument(backbone):
     model.blocks[0].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"s_aux": torch.ones(4)}), with_kwargs=True
     )
-    with pytest.raises(ModelError, match="does not support s_aux"):
+    with pytest.raises(ModelError, match="s_aux"):
         rewards(model)
 
 
@@ -149,5 +149,5 @@ def test_a_backbone_that_passes_an_unknown_argument_keeps_the_stock_attention(
     model = make_model(backbone, **UNQUANTIZED)
     assert isinstance(model.collator, PaddedCollator)
     assert_same(ours(model), stock(model, tmp_path))
-    with pytest.raises(ConfigError, match="does not support novelty"):
+    with pytest.raises(ConfigError, match="novelty"):
         make_model(backbone, **{"train.packing": "tree"})

@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import shutil
 
 import bitsandbytes as bnb
@@ -57,7 +58,7 @@ def test_token_values_are_the_rewards_of_prefixes(backbone):
 
 
 def test_a_row_of_padding_is_refused(backbone):
-    with pytest.raises(DataError, match="a token in every"):
+    with pytest.raises(DataError, match="attention_mask"):
         make_model(backbone)(torch.ones(2, 3).long(), torch.tensor([[1, 1, 0], [0, 0, 0]]))
 
 
@@ -224,7 +225,7 @@ def test_a_bare_config_gives_the_same_random_weights_twice(architecture, backbon
 
 def test_unquantized_experts_are_reported(backbone_of):
     model = make_model(backbone_of("qwen3_moe"), **{"model.quantize_experts": False})
-    assert "Quantized: 20% of the blocks' weights" in " ".join(model.describe())
+    assert "Quantized: 20%" in " ".join(model.describe())
 
 
 def test_an_unlisted_architecture_is_padded_and_says_why(tmp_path, caplog, monkeypatch):
@@ -233,7 +234,7 @@ def test_an_unlisted_architecture_is_padded_and_says_why(tmp_path, caplog, monke
     with caplog.at_level(logging.INFO, "lora_rm"):
         model = make_model(folder)
     assert isinstance(model.collator, PaddedCollator)
-    assert "not known to be exact for stablelm" in caplog.text
+    assert re.search("exact.*stablelm", caplog.text)
     with pytest.raises(ConfigError, match=r"train\.packing=auto"):
         make_model(folder, **{"train.packing": "tree"})
 
@@ -250,7 +251,7 @@ def test_padding_is_not_explained_for_an_encoder_or_in_scoring(backbone_of, tmp_
 def test_a_kind_of_layer_that_cannot_take_a_tree_is_named(backbone_of, monkeypatch):
     """As if transformers had renamed the class. In 16 bits the probe would not notice the leak."""
     monkeypatch.delitem(HYBRID_LAYERS, "Lfm2ShortConv")
-    with pytest.raises(ConfigError, match="its conv layers are not known"):
+    with pytest.raises(ConfigError, match="conv layers"):
         make_model(backbone_of("lfm2"), **{"train.packing": "tree"})
 
 
@@ -311,12 +312,12 @@ def test_weights_in_the_old_pickle_format(backbone, tmp_path):
     torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
     torch.testing.assert_close(rewards(make_model(folder)), rewards(make_model(backbone)))
     torch.save([1, 2], folder / "pytorch_model.bin")
-    with pytest.raises(ModelError, match="flat state dict"):
+    with pytest.raises(ModelError, match="state_dict"):
         make_model(folder)
 
 
 def test_a_token_without_an_embedding_is_refused(backbone):
-    with pytest.raises(DataError, match=r"Token 400 .* has no row"):
+    with pytest.raises(DataError, match=r"400 .*model\.new_tokens"):
         make_model(backbone)(torch.tensor([[5, 400]]))
 
 

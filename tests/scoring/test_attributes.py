@@ -1,6 +1,7 @@
 """Attributes, probabilities and ratings, wherever a model is scored."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -103,7 +104,7 @@ def test_score_writes_them_and_keeps_the_users_own_columns(cli, folder, raw, tmp
 def test_the_journal_is_reused_only_for_the_same_readout(cli, folder, tmp_path, change):
     folder = shutil.copytree(folder, tmp_path / "adapter")
     data, output = write_rows(tmp_path / "rows.jsonl", [*ROWS * 6, {"prompt": "a"}]), tmp_path / "out.jsonl"
-    assert "16 rows are saved" in cli("score", folder, "--data", data, "--output", output).err
+    assert re.search(r"\b16 rows.*saved", cli("score", folder, "--data", data, "--output", output).err)
     write_rows(data, ROWS * 6)
     settings = [change] if change and "=" in change else []
     if change == "scale":
@@ -123,9 +124,9 @@ def test_another_mix_changes_the_reward_and_drops_what_was_fitted_to_the_old_one
     assert_same(column(rows, "reward"), rewards)
     assert_same(column(rows, "attributes"), OFFSETS + SLOPES * raw)
     assert list(rows[0]) == ["reward", "truncated", "attributes"]
-    assert "reward mean and deviation; temperature; probability; rating" in caplog.text
+    assert re.search(r"model\.mix.*mean.*temperature.*probability.*rating", caplog.text)
     assert scorer.compare(PROMPT, *RESPONSES[:2]) == pytest.approx(expit(rewards[0] - rewards[1]), abs=1e-5)
-    with pytest.raises(lora_rm.ConfigError, match=r"do not hold for another model\.mix"):
+    with pytest.raises(lora_rm.ConfigError, match=r"mean.*model\.mix"):
         scorer.score(PROMPT, RESPONSES, normalize=True)
     same = lora_rm.load(folder, settings={"model.mix": {"helpful": 0.7, "safe": 0.2}})
     assert_right(same.details(PROMPT, RESPONSES, normalize=True), raw, normalized=True)
@@ -134,7 +135,7 @@ def test_another_mix_changes_the_reward_and_drops_what_was_fitted_to_the_old_one
 def test_a_wrong_mix_is_refused(folder, adapter):
     with pytest.raises(lora_rm.ConfigError, match=r"'helpfull'.*helpful, safe, wordy"):
         lora_rm.load(folder, settings={"model.mix.helpfull": 1})
-    with pytest.raises(lora_rm.ConfigError, match="It has none"):
+    with pytest.raises(lora_rm.ConfigError, match=r"data\.columns\.attributes"):
         lora_rm.load(adapter, settings=OTHER_MIX)
 
 
@@ -144,7 +145,7 @@ def test_probes_notice_damage_to_an_output_that_the_reward_leaves_out(folder, tm
     tensors = {key: value.clone() for key, value in load_file(file).items()}
     tensors["base_model.model.score.weight"][2] *= -1
     save_file(tensors, file)
-    with pytest.raises(lora_rm.ModelError, match="reference outputs for 'wordy'"):
+    with pytest.raises(lora_rm.ModelError, match=r"reference.*'wordy'"):
         lora_rm.load(file.parent, settings=settings)
 
 
@@ -166,7 +167,7 @@ def test_an_ensemble_averages_what_all_members_have_by_name(folder, backbone, ra
     assert_same(column(rows, "attributes"), means)
     assert_same(column(rows, "probability"), (expit(0.4 + 1.3 * rewards) + expit(1 + other[:, 0] / 2)) / 2)
     assert "rating" not in rows[0]
-    assert "Not every member has safe" in caplog.text
+    assert re.search("member.* safe", caplog.text)
     assert ensemble.readout.attributes == ["helpful", "wordy"]
     assert_same([3, 0] + [1.5, 1] * ensemble.values(encode(ensemble))[:, 1:], means)
 

@@ -1,6 +1,7 @@
 """`score --explain`: how much each sentence adds to the reward."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -120,6 +121,6 @@ def test_a_terminal_gets_shaded_text_and_a_pipe_gets_json(cli, adapter, monkeypa
 def test_a_stopped_command_keeps_its_explanations(cli, adapter, tmp_path):
     rows = "".join(json.dumps({"prompt": "Q", "responses": [f"A {n}. B.", "C."]}) + "\n" for n in range(4))
     command = ("score", adapter, "--data", "-", "--explain", "--output", tmp_path / "a.jsonl")
-    assert "3 rows are saved" in cli(*command, stdin=rows + "{\n").err
-    assert "Continuing after the 3 rows" in cli(*command, stdin=rows).err
+    assert re.search(r"\b3 rows.*saved", cli(*command, stdin=rows + "{\n").err)
+    assert re.search("Continuing.* 3 rows", cli(*command, stdin=rows).err)
     assert (tmp_path / "a.jsonl").read_text("utf-8") == cli(*command[:-2], stdin=rows).out

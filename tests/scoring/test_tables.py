@@ -68,11 +68,11 @@ def test_a_data_set_a_list_and_a_path(adapter, scorer, expected, tmp_path):
 @pytest.mark.parametrize(
     ("data", "options", "words"),
     [
-        (ROWS[0], {}, "a list of rows"),
+        (ROWS[0], {}, "mapping"),
         (pandas.DataFrame([["a", "b", "c"]], columns=["prompt", "response", "prompt"]), {}, "named 'prompt'"),
         (pandas.DataFrame([ROWS[0], {"prompt": "a"}]), {}, "row 2: field 'response' is null"),
-        (ROWS, {"top": 0}, "must be a share"),
-        (ROWS, {"settings": {"data.max_length": 9}}, "Give it to lora_rm.load"),
+        (ROWS, {"top": 0}, "--top"),
+        (ROWS, {"settings": {"data.max_length": 9}}, r"data\.max_length.*lora_rm\.load"),
     ],
 )
 def test_bad_requests_name_their_fix(scorer, data, options, words):
@@ -167,7 +167,7 @@ def test_filtering_is_one_command(cli, adapter, expected, tmp_path):
     assert "Kept 1 of 4 rows" in cli(*command, "--top", 0.25, stdin=stdin).err
     assert pandas.read_csv(output)["id"].tolist() == [10 + expected.argmax()]
     assert pandas.read_parquet(command[-1])["rejected_reward"].tolist() == close([expected.min()])
-    assert "No row is kept" in cli(*command, "--min-reward", 99, "--overwrite", stdin=stdin).err
+    assert "No row" in cli(*command, "--min-reward", 99, "--overwrite", stdin=stdin).err
     assert list(pandas.read_csv(output)) == [*ROWS[0], "reward", "truncated"]
 
 

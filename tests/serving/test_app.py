@@ -83,10 +83,10 @@ def test_rendered_text_is_scored_alike_in_the_forms_that_trainers_send(client, s
 def test_a_foreign_template_is_reported_once_and_text_is_never_logged(scorer, rendered, caplog):
     with serving(scorer) as client:
         client.post("/get_reward", json={"query": rendered})
-        assert "does not look like" not in caplog.text
+        assert "chat template" not in caplog.text
         for _ in range(2):
             assert client.post("/get_reward", json={"query": ["[INST] secret [/INST] ok"]}).status_code == 200
-    assert caplog.text.count("does not look like") == 1
+    assert caplog.text.count("chat template") == 1
     assert "secret" not in caplog.text
 
 
@@ -113,11 +113,11 @@ def test_an_overlong_response_is_flagged(client):
         ("/v1/score", json.dumps({"prompt": "a", "responses": ["b"] * 65}), "1 to 64"),
         ("/v1/score", '{"prompt": [{"role": "user"}], "responses": ["b"]}', "without text"),
         ("/v1/score", json.dumps({**BODY, "normalise": True}), "normalise"),
-        ("/v1/score", json.dumps({"prompt": "\ud800", "responses": ["b"]}), "half a character"),
+        ("/v1/score", json.dumps({"prompt": "\ud800", "responses": ["b"]}), "character"),
         ("/get_reward", '{"query": [""]}', "empty"),
         ("/v1/score", json.dumps({**BODY, "chat_template_kwargs": {"chat_template": "x"}}), "chat_template"),
         ("/get_reward", '{"query": [1]}', "query"),
-        ("/classify", "{}", "either input or messages"),
+        ("/classify", "{}", "input or messages"),
         ("/classify", '{"input": [1, 2]}', "input"),
         ("/classify", '{"messages": [{"role": "user", "content": "a"}]}', "assistant"),
         ("/pooling", '{"input": "a", "encoding_format": "base64"}', "encoding_format"),

@@ -78,7 +78,7 @@ def test_the_old_model_stays_if_the_new_one_fails(folder, fault, caplog):
         health = client.get("/health")
         assert (health.json()["model"], health.json()["reload_failed"]) == (before["model"], True)
         assert "private" not in health.text
-    assert "goes on serving" in caplog.text
+    assert "Loading failed" in caplog.text
 
 
 @pytest.mark.gpu(capability="8.6", gib=2, simulated=True)

@@ -72,7 +72,7 @@ def test_a_taken_port_and_a_wrong_size_are_found_before_the_model_loads(cli):
         result = cli("serve", "no-such-model", "--port", str(taken.getsockname()[1]))
     assert (result.code, "another --port" in result.err) == (2, True)
     result = cli("serve", "no-such-model", "--max-body", "big")
-    assert (result.code, "'big' is not a size" in result.err) == (2, True)
+    assert (result.code, "--max-body 'big'" in result.err) == (2, True)
 
 
 def test_the_benchmarks_load_loses_nothing_and_gets_the_offline_rewards(adapter):

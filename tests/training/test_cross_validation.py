@@ -74,10 +74,10 @@ def test_labels_that_say_something_are_published_as_new_prompts_find_them(defaul
 def test_the_same_rows_given_as_data_are_known_to_be_trained_on(default, caplog):
     own = lora_rm.evaluate(default, probes=0)
     assert own["loss"] == pytest.approx(default.summary["eval"]["loss"], abs=1e-4)
-    assert "was trained on the prompts" not in caplog.text
+    assert not re.search("trained on.*prompts", caplog.text)
     given = lora_rm.evaluate(default, PAIRS, probes=0)
     assert given["trained_prompts"]["seen"]["comparisons"] == len(PAIRS)
-    assert "was trained on the prompts" in caplog.text
+    assert re.search("trained on.*prompts", caplog.text)
     assert given["loss"] < own["loss"]
 
 

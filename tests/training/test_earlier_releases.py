@@ -52,9 +52,9 @@ def test_it_goes_on_from_its_weights_optimizer_and_step_or_else_starts_over(old,
 def test_from_then_on_it_is_a_run_of_today(old):
     unbroken = shutil.copytree(old / "run", old / "unbroken")
     lora_rm.train(output=unbroken, resume=True)
-    with pytest.raises(TrainingError, match="saved at step 6"):
+    with pytest.raises(TrainingError, match=r"step 6\b.*--resume"):
         resume(old, callbacks=[terminate_at("step", 6)])
-    with pytest.raises(DataError, match="the data changed"):
+    with pytest.raises(DataError, match="data changed"):
         resume(old, data=[row | {"label": not row["label"]} for row in rows_of(old)])
     assert_identical(resume(old).folder, unbroken)
 
@@ -78,7 +78,7 @@ def test_other_settings_prompts_or_weights_are_refused(old, backbone):
 def test_a_column_that_it_left_out_stays_out(old, column):
     rows = [row | {column: "A text that was not read." * (n % 2)} for n, row in enumerate(rows_of(old))]
     write_rows(old / "thumbs.jsonl", rows)
-    with pytest.raises(TrainingError, match="saved at step 6"):
+    with pytest.raises(TrainingError, match=r"step 6\b.*--resume"):
         resume(old, callbacks=[terminate_at("step", 6)])
     resume(old)
     losses = [line["loss"] for line in lines(old / "run", "train")]

@@ -1,6 +1,7 @@
 """Training on thumbs, ratings and attributes."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -162,7 +163,7 @@ def test_calibration_finds_the_labels_scale_for_outputs_far_from_zero(backbone):
 def test_a_mix_given_in_training_is_part_of_the_run_and_says_what_it_costs(backbone, tmp_path, caplog):
     settings = SAVING | BOTH | {"model.mix": {"right": 1}}
     crash(backbone, [ATTRIBUTES, THUMBS], tmp_path, settings, step=3)
-    assert "gives no overall probability" in caplog.text
+    assert re.search(r"model\.mix.*probability", caplog.text)
     with pytest.raises(ConfigError, match=r"model\.mix was"):
         run(backbone, [ATTRIBUTES, THUMBS], tmp_path, settings | {"model.mix": {"long": 1}}, resume=True)
 
@@ -179,7 +180,7 @@ def test_an_encoder_learns_attributes(backbone_of, tmp_path):
 
 
 def test_names_that_are_not_there_are_refused_before_training(backbone, tmp_path):
-    with pytest.raises(ConfigError, match="Did you mean 'right'"):
+    with pytest.raises(ConfigError, match=r"'right'\?"):
         run(backbone, ATTRIBUTES, tmp_path, BOTH | {"model.mix": {"rihgt": 1}})
     with pytest.raises(DataError, match="'tone'"):
         run(backbone, ATTRIBUTES, tmp_path, {"data.columns.attributes": ["right", "tone"]})

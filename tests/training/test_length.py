@@ -85,9 +85,9 @@ def test_a_run_whose_steps_do_not_pay_ends_early_also_after_a_resume(backbone, t
     assert kept["loss"] == pytest.approx(summary["initial_eval"]["loss"], abs=1e-3)
 
     # Before the end is decided, and right after it.
-    with pytest.raises(TrainingError, match="saved at step 1 "):
+    with pytest.raises(TrainingError, match=r"saved.* step 1 "):
         contradicted(backbone, tmp_path / "cut", callbacks=[terminate_at("step", 1)])
-    with pytest.raises(TrainingError, match=f"saved at step {last} "):
+    with pytest.raises(TrainingError, match=rf"saved.* step {last} "):
         contradicted(backbone, tmp_path / "cut", resume=True, callbacks=[terminate_at("eval", last)])
     assert contradicted(backbone, tmp_path / "cut", resume=True).summary["ended_by"] == "no_gain"
     assert_identical(tmp_path / "cut", whole.folder)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shlex
 import shutil
 import signal
@@ -85,7 +86,7 @@ def test_a_signal_saves_and_the_printed_command_goes_on(command, unbroken, tmp_p
     folder, log = tmp_path / "my run", tmp_path / "log"
     assert wait(start(command(folder), log, step=3, signals=[number])) == [1]
     text = log.read_text(encoding="utf-8")
-    assert f"Stopped and saved at step 3 of {STEPS}" in text
+    assert re.search(f"saved.* step 3 of {STEPS}", text)
     assert "Traceback" not in text
     assert wait(start(shlex.split(text.partition("lora-rm train")[2]), log)) == [0], log.read_bytes()
     assert_identical(folder, unbroken)

@@ -1,4 +1,5 @@
 import errno
+import re
 import shutil
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import lora_rm
 from lora_rm.artifacts.manifest import read_manifest, write_manifest
 from lora_rm.config.loading import load_config
-from lora_rm.errors import ConfigError, DataError, InputError, TrainingError
+from lora_rm.errors import ConfigError, DataError, ModelError, TrainingError
 from lora_rm.losses import bradley_terry
 from lora_rm.training import checkpoint as checkpoints
 from lora_rm.training.run import train
@@ -54,11 +55,11 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(backbone, tmp_path, setti
 
 
 def test_changes_that_matter_are_refused_by_name(backbone, crashed):
-    with pytest.raises(ConfigError, match=r"train\.learning_rate was 0\.003 and is now 0\.1"):
+    with pytest.raises(ConfigError, match=r"train\.learning_rate.* 0\.003 .* 0\.1"):
         run(backbone, PAIRS, crashed, {"train.learning_rate": 0.1}, resume=True)
-    with pytest.raises(DataError, match=r"\(training\) had 18 examples and now has 16"):
+    with pytest.raises(DataError, match=r"\(training\).* 18 .* 16"):
         run(backbone, PAIRS[:20], crashed, resume=True)
-    with pytest.raises(DataError, match="the text, labels"):
+    with pytest.raises(DataError, match="text, labels"):
         run(backbone, [pair | {"rejected": "No."} for pair in PAIRS], crashed, resume=True)
     summary = run(backbone, PAIRS, crashed, {"train.token_budget": 50}, resume=True).summary
     assert (summary["steps"], summary["token_budget"]) == (6, 50)
@@ -90,7 +91,7 @@ def test_checkpoints_without_their_settings_are_not_started_over(backbone, crash
 
 @pytest.mark.parametrize("settings", [{}, {"freeze.policy": "backbone"}], ids=["adapters", "head"])
 def test_a_stop_in_the_heads_stage_leaves_a_run_to_resume(backbone, pairs_file, tmp_path, settings):
-    with pytest.raises(TrainingError, match="before the first step"):
+    with pytest.raises(TrainingError, match="first step"):
         run(backbone, pairs_file, tmp_path / "run", settings, callbacks=[terminate_at("start", 0)])
     resumed = train(output=tmp_path / "run", resume=True)
     assert_identical(resumed.folder, run(backbone, pairs_file, tmp_path / "whole", settings).folder)
@@ -100,7 +101,7 @@ def test_other_weights_under_the_same_name_are_refused(tmp_path):
     backbone = make_backbone(tmp_path / "base")
     crash(backbone, PAIRS, tmp_path / "run")
     make_backbone(backbone, seed=1)
-    with pytest.raises(InputError, match="not those that the run began with"):
+    with pytest.raises(ModelError, match=r"model\.check_base"):
         run(backbone, PAIRS, tmp_path / "run", SAVING, resume=True)
 
 
@@ -108,7 +109,7 @@ def test_a_base_that_has_moved_is_known_by_its_weights(tmp_path):
     base, data = make_backbone(tmp_path / "base"), write_rows(tmp_path / "pairs.jsonl", PAIRS)
     whole = run(base, data, tmp_path / "whole", SAVING).folder
     crash(base, data, tmp_path / "run")
-    with pytest.raises(InputError, match="not those that the run began with"):
+    with pytest.raises(ModelError, match=r"model\.check_base"):
         train(output=tmp_path / "run", resume=True, model=make_backbone(tmp_path / "other", seed=1))
     moved = {"model.name": base.rename(tmp_path / "moved"), "model.revision": "main"}
     resumed = train(output=tmp_path / "run", resume=True, settings=moved)
@@ -152,7 +153,7 @@ def test_a_full_disk_a_damaged_checkpoint_or_none_all_lead_to_the_same_end(
 
     (folder / "checkpoints/step-000004/tensors.safetensors").write_bytes(b"")
     train(output=folder, resume=True)
-    assert "Skipping the damaged checkpoint" in caplog.text
+    assert "damaged checkpoint" in caplog.text
     assert_identical(folder, whole)
 
     finished = lines(folder)
@@ -162,7 +163,7 @@ def test_a_full_disk_a_damaged_checkpoint_or_none_all_lead_to_the_same_end(
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(ConfigError, match=r"lora\.rank was 4"):
         train(output=folder, resume=True, settings={"lora.rank": 2})
-    with pytest.raises(DataError, match="the data changed"):
+    with pytest.raises(DataError, match="data changed"):
         train(output=folder, resume=True, data=PAIRS[:20])
     (folder / "summary.json").unlink()
     train(output=folder, resume=True)
@@ -202,16 +203,16 @@ def test_an_edited_config_file_is_found_out(crashed):
     shutil.rmtree(crashed / "checkpoints")
     path = crashed / "config.yaml"
     path.write_text(path.read_text(encoding="utf-8").replace("rank: 4", "rank: 2"), encoding="utf-8")
-    with pytest.raises(ConfigError, match=r"lora\.rank was 4 and is now 2"):
+    with pytest.raises(ConfigError, match=r"lora\.rank.* 4 .* 2"):
         train(data=PAIRS, output=crashed, resume=True)
 
 
 def test_an_unfinished_model_says_so_on_its_card_and_after_a_merge(backbone, crashed, tmp_path):
     lora_rm.merge_adapters(crashed, output=tmp_path / "merged")
     for folder in (crashed / "adapter", tmp_path / "merged"):
-        assert "had not finished" in (folder / "README.md").read_text(encoding="utf-8")
+        assert "not finished" in (folder / "README.md").read_text(encoding="utf-8")
     run(backbone, PAIRS, crashed, SAVING, resume=True)
-    assert "had not finished" not in (crashed / "adapter/README.md").read_text(encoding="utf-8")
+    assert "not finished" not in (crashed / "adapter/README.md").read_text(encoding="utf-8")
 
 
 def test_a_stopped_runs_model_is_not_replaced_by_a_different_run(backbone, crashed, tmp_path):
@@ -219,9 +220,9 @@ def test_a_stopped_runs_model_is_not_replaced_by_a_different_run(backbone, crash
     shutil.rmtree(crashed / "checkpoints")
     with pytest.raises(ConfigError, match=r"lora\.rank was 4"):
         run(backbone, PAIRS, crashed, {"lora.rank": 2}, resume=True)
-    with pytest.raises(DataError, match="the data changed"):
+    with pytest.raises(DataError, match="data changed"):
         run(backbone, PAIRS[:20], crashed, resume=True)
-    with pytest.raises(InputError, match="not those that the run began with"):
+    with pytest.raises(ModelError, match=r"model\.check_base"):
         run(make_backbone(tmp_path / "other", seed=1), PAIRS, crashed, resume=True)
     crash(backbone, PAIRS, crashed, step=3, resume=True)
     assert rewards(crashed) == before
@@ -233,20 +234,20 @@ def test_without_held_out_data_the_adapter_follows_the_checkpoints(backbone, tmp
     assert not (folder / "adapter").exists()
     crash(backbone, PAIRS, folder, settings, step=3, resume=True)
     early = rewards(folder)
-    assert "is from step 2 of a run that had not finished" in caplog.text
-    with pytest.raises(TrainingError, match="Stopped and saved at step 3"):
+    assert re.search("step 2 .*not finished", caplog.text)
+    with pytest.raises(TrainingError, match=r"saved.* step 3\b"):
         run(backbone, PAIRS, folder, settings, resume=True, callbacks=[terminate_at("step", 3)])
     assert rewards(folder) != early
-    assert "is from step 3" in caplog.text
+    assert re.search("step 3 .*not finished", caplog.text)
     caplog.clear()
     rewards(run(backbone, PAIRS, folder, settings, resume=True))
-    assert "had not finished" not in caplog.text
+    assert "not finished" not in caplog.text
 
 
 def test_the_advice_after_a_refusal_can_be_followed(backbone, pairs_file, tmp_path):
     folder, slower = tmp_path / "run", {"train.learning_rate": 1e-4}
     crash(backbone, pairs_file, folder, {"train.warm_start": True}, step=1)
-    with pytest.raises(ConfigError, match=r"config\.yaml as the settings file.*train\.start_from"):
+    with pytest.raises(ConfigError, match=r"config\.yaml.*train\.start_from"):
         train(output=folder, resume=True, settings=slower)
     again = train(
         folder / "config.yaml", output=tmp_path / "again", settings=slower | {"train.start_from": folder}
@@ -282,7 +283,7 @@ def test_a_function_is_known_by_its_name_and_by_what_it_freezes(backbone, tmp_pa
         return SAVING | {"loss.kind": bradley_terry, "freeze.policy": lambda name, block: block == frozen}
 
     crash(backbone, PAIRS, tmp_path, settings(0))
-    with pytest.raises(ConfigError, match="it trained other layers"):
+    with pytest.raises(ConfigError, match=r"layers.*freeze\.policy"):
         run(backbone, PAIRS, tmp_path, settings(1), resume=True)
     assert run(backbone, PAIRS, tmp_path, settings(0), resume=True).summary["steps"] == 6
-    assert "loss.kind is a function, so only its name is compared" in caplog.text
+    assert re.search(r"WARNING.*loss\.kind", caplog.text)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -103,7 +104,7 @@ def test_a_good_result_on_few_prompts_is_not_called_nothing(backbone, tmp_path):
     held_out = [pair | {"prompt": "Which colour?"} for pair in PAIRS]
     summary = run(backbone, PAIRS, tmp_path, eval_data=held_out).summary
     assert summary["eval"]["accuracy"] > 0.8
-    assert any("too few prompts (1)" in warning for warning in summary["warnings"])
+    assert any("prompts (1)" in warning for warning in summary["warnings"])
     assert not any("learned nothing" in warning for warning in summary["warnings"])
 
 
@@ -117,7 +118,7 @@ def test_a_named_source_picks_the_result(backbone, tmp_path):
         summary = run(backbone, PAIRS, tmp_path / name, settings, eval_data=sources).summary
         assert summary["best_step"] == step
         assert [figures["comparisons"] for figures in summary["eval"]["sources"].values()] == [24, 8]
-    with pytest.raises(ConfigError, match="Did you mean 'same'"):
+    with pytest.raises(ConfigError, match=r"'same'\?"):
         run(backbone, PAIRS, tmp_path / "typo", {"train.best_source": "sam"}, eval_data=sources)
 
 
@@ -177,7 +178,7 @@ def test_an_earlier_adapter_is_the_start_and_its_head_is_kept(backbone, whole, t
     assert second["initial_eval"]["loss"] == pytest.approx(whole.summary["eval"]["loss"])
     assert min(line["loss"] for line in lines(tmp_path / "second", "eval")) < whole.summary["eval"]["loss"]
     assert second["warm_start"] is None
-    with pytest.raises(ConfigError, match="Give a new --output"):
+    with pytest.raises(ConfigError, match=r"--output.*reads"):
         run(backbone, PAIRS, whole.folder, settings, overwrite=True)
 
 
@@ -185,7 +186,7 @@ def test_the_prompts_of_an_earlier_run_count_as_trained_on(backbone, tmp_path, c
     first = run(backbone, PAIRS[:12], tmp_path / "first", {"data.eval_fraction": 0, "train.max_steps": 1})
     settings = {"train.start_from": first, "train.max_steps": 1}
     second = run(backbone, PAIRS[12:20], tmp_path / "second", settings, eval_data=PAIRS[9:12] + PAIRS[20:])
-    assert "trained on the prompts of 3 of the 7 comparisons" in caplog.text
+    assert re.search("trained.* 3 of .*7 comparisons", caplog.text)
     assert lora_rm.evaluate(second, PAIRS, probes=0)["trained_prompts"]["seen"]["comparisons"] == 20
 
 
@@ -263,7 +264,7 @@ def test_steps_that_are_not_finite_are_skipped_and_several_in_a_row_stop_the_run
     assert summary["skipped_steps"] == 2
     assert [line["step"] for line in lines(tmp_path / "some", "train") if line["loss"] is None] == [2, 3]
     assert all(value.isfinite().all() for value in final_tensors(tmp_path / "some").values())
-    with pytest.raises(TrainingError, match=r"5 steps in a row, up to step 6.*train\.learning_rate"):
+    with pytest.raises(TrainingError, match=r"5 steps.* step 6.*train\.learning_rate"):
         run(backbone, PAIRS, tmp_path / "all", broken(range(2, 9)))
 
 
@@ -290,7 +291,7 @@ def test_tensorboard_gets_the_logged_figures(backbone, tmp_path):
 
 def test_wandb_gets_them_through_accelerate_or_is_asked_for(backbone, tmp_path, monkeypatch):
     monkeypatch.setattr("accelerate.utils.is_wandb_available", lambda: False)
-    with pytest.raises(ConfigError, match="pip install wandb"):
+    with pytest.raises(ConfigError, match=r"train\.trackers.*wandb"):
         run(backbone, PAIRS, tmp_path, {"train.trackers": "wandb"})
     calls = []
     session = SimpleNamespace(
@@ -307,13 +308,13 @@ def test_wandb_gets_them_through_accelerate_or_is_asked_for(backbone, tmp_path, 
 def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(backbone, finished, tmp_path):
     (finished / "notes.txt").write_text("mine", encoding="utf-8")
     before = final_tensors(finished)
-    with pytest.raises(ConfigError, match="already holds a run"):
+    with pytest.raises(ConfigError, match=r"--resume.*--overwrite"):
         run(backbone, PAIRS, finished)
     bad = write_rows(tmp_path / "bad.jsonl", [{"nothing": 1}])
     for output in (finished, tmp_path / "new/run"):
         with pytest.raises(lora_rm.errors.DataError):
             run(backbone, bad, output, overwrite=True)
-    with pytest.raises(ConfigError, match=r"would replace .*holdout\.jsonl, which it reads"):
+    with pytest.raises(ConfigError, match=r"--output.*holdout\.jsonl"):
         run(backbone, PAIRS, finished, eval_data=finished / "holdout.jsonl", overwrite=True)
     torch.testing.assert_close(final_tensors(finished), before)
     assert not (tmp_path / "new").exists()
@@ -332,7 +333,7 @@ def test_two_runs_cannot_share_a_folder(backbone, tmp_path):
 
     def intrude(event):
         if event.kind == "start":
-            with pytest.raises(ConfigError, match="Another run is writing") as caught:
+            with pytest.raises(ConfigError, match="Another run") as caught:
                 run(backbone, PAIRS, tmp_path, overwrite=True)
             refused.append(caught)
 

@@ -1,4 +1,5 @@
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_out_of_memory_shrinks_the_budget_then_checkpoints_and_changes_nothing(b
     with caplog.at_level(logging.WARNING):
         assert_near(take(stepper, next(stepper.ahead([step])))[1], expected)
     assert (stepper.token_budget, stepper.checkpoint_blocks) == (longest, 2)
-    assert "Out of memory at step 1" in caplog.text
+    assert re.search(r"step 1\b.*train\.token_budget", caplog.text)
 
 
 def test_out_of_memory_with_nothing_left_to_try_says_what_to_change(backbone):
