@@ -55,6 +55,8 @@ def replacements(card):
         "record_stream": lambda _tensor, _stream: None,
     }
     members |= {name: _factory(card, getattr(_Base, name)) for name in _NEW}
+    # torch may have listed its factories while transformers had replaced `linspace` to load a model.
+    _device_constructors.cache_clear()
     # This call also fixes torch's list of factories, by which `with torch.device(...)` knows the originals.
     factories = [f.__name__ for f in _device_constructors() if getattr(torch, f.__name__, None) is f]
     return [
