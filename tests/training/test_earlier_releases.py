@@ -85,6 +85,12 @@ def test_a_column_that_it_left_out_stays_out(old, column):
     assert losses == pytest.approx(json.loads((old / "expected.json").read_bytes())["step_losses"], abs=1e-3)
 
 
+def test_it_stays_out_of_rows_that_are_in_no_file_too(old):
+    resume(old, data=[row | {"context": "A text that was not read."} for row in rows_of(old)])
+    losses = [line["loss"] for line in lines(old / "run", "train")]
+    assert losses == pytest.approx(json.loads((old / "expected.json").read_bytes())["step_losses"], abs=1e-3)
+
+
 def test_a_moving_average_is_dropped_and_only_a_new_run_is_hardened(old):
     file = old / "run/config.yaml"
     stored = file.read_text(encoding="utf-8")
