@@ -65,7 +65,7 @@ def divide(data: Examples, settings: DataSettings, seed: int, earlier: EarlierSp
             is_held = held_out(data, fraction, seed)
         elif earlier.is_own:
             is_held = _held_before(data, earlier)
-            # Only what it trained on is known not to be a held-out row in other words.
+            # A prompt that the run does not know may belong to a row that it held out.
             is_unknown = ~among(data.prompt, earlier.trained)
         else:
             is_held = _continued(data, earlier, fraction, seed)
