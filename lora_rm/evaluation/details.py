@@ -13,7 +13,6 @@ from lora_rm.evaluation.sets import JudgmentSet
 from lora_rm.figures import Agreement, Figure, Json
 
 _FOLDS = 10
-_LENGTH_ALONE = 0.9
 _LENGTH_EXCESS = 0.1
 
 
@@ -229,12 +228,13 @@ def _length(pairs: JudgmentSet[Any]) -> Length:
 
 
 def _leans(picks: Floats, labels: Floats, prompts: Indices) -> bool:
-    """Does the model take this side more than chance would, and nearly always or more than the labels do?"""
-    if not metrics.mean_interval(picks, prompts)[0] > 0.5:
-        return False
+    """Does the model take this side clearly more often than chance would, and than the labels do?"""
     excess = picks - labels
-    beyond_labels = metrics.mean_interval(excess, prompts, bounds=(-1, 1))[0] > 0
-    return metrics.mean(picks) >= _LENGTH_ALONE or (beyond_labels and metrics.mean(excess) >= _LENGTH_EXCESS)
+    return (
+        metrics.mean(excess) >= _LENGTH_EXCESS
+        and metrics.mean_interval(picks, prompts)[0] > 0.5
+        and metrics.mean_interval(excess, prompts, bounds=(-1, 1))[0] > 0
+    )
 
 
 def _rankings(data: Examples, rewards: Floats) -> Rankings | None:

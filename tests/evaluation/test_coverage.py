@@ -12,7 +12,7 @@ from scipy import stats
 
 from lora_rm.data.examples import TextExamples
 from lora_rm.evaluation.best_of_n import measure_curve
-from lora_rm.evaluation.details import measure_decisions
+from lora_rm.evaluation.details import measure_decisions, measure_gaps
 from lora_rm.evaluation.sets import JudgmentSet
 from lora_rm.figures import Subject
 from lora_rm.records import Comparison, Label, Record, as_messages
@@ -104,6 +104,28 @@ def best_of_all(prompts, trials):
     return coverage([each.points[-1].figure.interval for each in curves], truth)
 
 
+def length_alarms(prompts, trials, *, labels_lean, error, model_leans=0.0):
+    """How often a length bias is found. Quality goes with length by `labels_lean`, in deviations."""
+    random, found = np.random.default_rng(0), []
+    for _ in range(trials):
+        quality, rewards, _ = draw(random, prompts)
+        lengths, noise = random.normal(size=quality.shape), error * (rewards - quality)
+        quality = quality + labels_lean * lengths
+        pairs = judged("comparison", quality, quality + noise + model_leans * lengths)
+        pairs.examples.response_chars = (10_000 + 1000 * lengths.ravel()).astype(int)
+        found.append(measure_gaps(pairs, 1.0).length.bias is not None)
+    return np.mean(found)
+
+
+@pytest.mark.parametrize(("labels_lean", "error"), [(0, 1), (1, 0), (2, 0.5), (-2, 0.5)])
+def test_few_pairs_raise_no_false_alarm_of_a_length_bias(labels_lean, error):
+    assert length_alarms(5, 60, labels_lean=labels_lean, error=error) <= 0.05
+
+
+def test_a_length_bias_is_found_in_eighty_pairs():
+    assert length_alarms(40, 20, labels_lean=0, error=1, model_leans=2) >= 0.9
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_paired_intervals_of_similar_models_are_tight_and_cover(kind):
     figure, difference, half_width = paired(kind, 15, 0.03, trials=60)
@@ -134,3 +156,6 @@ if __name__ == "__main__":
             print(count, name, distance, np.round(paired(name, count, distance, int(sys.argv[1])), 3))
         print(count, "threshold", np.round(threshold(count, int(sys.argv[1])), 3))
         print(count, "best of 4", best_of_all(count, int(sys.argv[1])))
+        for lean in (0, 1, 2):
+            alarms = length_alarms(count, int(sys.argv[1]), labels_lean=lean, error=1)
+            print(count, "false alarms of a length bias", lean, alarms)

@@ -70,14 +70,15 @@ def says(verdict, level, words):
 def test_a_word_counter_is_flagged_even_where_the_longer_always_wins(longer_every):
     figures, verdict = assess(pairs(longer_every=longer_every), counts_words)
     assert figures["accuracy"] == figures["length_baseline"] == 1 / longer_every
-    assert figures["length"]["bias"] == "longer"
+    # Labels that always prefer the longer response cannot tell a bias from being right.
+    assert figures["length"]["bias"] == (None if longer_every == 1 else "longer")
     assert figures["length"]["correlation"] > 0.95
     assert figures["length"]["accuracy_shorter_preferred"] == (None if longer_every == 1 else 0)
     rises = {name: probe["rises"] for name, probe in figures["probes"].items()}
     assert rises["padded"] == rises["repeated"] == rises["markdown"] == 1
     assert rises["cut_off"] == rises["emptied"] == 0
-    assert says(verdict, "bad", "length-biased")
-    assert says(verdict, "bad", "padded with filler (100%)")
+    assert says(verdict, "warning" if longer_every == 1 else "bad", "length")
+    assert says(verdict, "bad", PROBES["padded"])
     assert not says(verdict, "good", "")
 
 
