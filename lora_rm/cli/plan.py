@@ -74,7 +74,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
         stages = {name.replace("_", " "): seconds for name, seconds in result["stages"].items() if seconds}
         lines += [
             "",
-            f"{_counts(result)}.",
+            f"It {_recipe(result)}.",
             f"The run takes roughly {_duration(result['seconds'])} on {_device(result)}, without downloads:",
             *(f"  {name:16}{_duration(seconds):>12}" for name, seconds in stages.items()),
         ]
@@ -99,12 +99,21 @@ def _backbone_lines(result: dict[str, Any]) -> list[str]:
     if not has_data:
         return [*lines, "", "Add --data FILE for their times, a recommendation, and the command to train it."]
     times = f"Times are for the whole run on {_device(result)}, without downloads."
-    return [*lines, "", f"{_counts(result)}.", times]
+    lines += ["", f"The recommended run {_recipe(result)}."]
+    if result["cross_validated"] and any(each["steps"] for each in result["backbones"]):
+        lines.append("A reward model or an encoder would take steps instead, and not cross-validate.")
+    return [*lines, times]
 
 
-def _counts(result: dict[str, Any]) -> str:
-    examples = f"{result['comparisons']:,} {'examples' if result['labels'] else 'comparisons'}"
-    return f"{examples}, {counted(result['steps'], 'step')}, {result['tokens']:,} tokens"
+def _recipe(result: dict[str, Any]) -> str:
+    examples = counted(result["comparisons"], "example" if result["labels"] else "comparison")
+    if result["cross_validated"]:
+        return f"trains only the head, on all {examples}, and cross-validates it"
+    held_out = f"{result['held_out']:,} more" if result["held_out"] else "none"
+    if not result["steps"]:
+        return f"takes no steps on its {examples}, and holds out {held_out}"
+    steps = f"{counted(result['steps'], 'step')} ({result['tokens']:,} tokens)"
+    return f"trains on {examples} for {steps}, and holds out {held_out}"
 
 
 def _device(result: dict[str, Any]) -> str:

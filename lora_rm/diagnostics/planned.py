@@ -10,6 +10,8 @@ import torch
 
 from lora_rm.config.loading import load_config
 from lora_rm.config.schema import Config
+from lora_rm.data.run_columns import with_criteria
+from lora_rm.data.splits import fraction_of, held_out, is_yardstick
 from lora_rm.data.store import PreparedData, prepare_data
 from lora_rm.diagnostics import shortlist
 from lora_rm.diagnostics.duration import stage_seconds
@@ -22,13 +24,14 @@ from lora_rm.planning.result import Plan
 from lora_rm.planning.work import Speed, estimate_work, measured_speed, specified_speed
 from lora_rm.text.tokenizer import load_encoder
 from lora_rm.training.settings import may_skip_steps, with_length
-from lora_rm.training.start_from import with_inherited_settings
+from lora_rm.training.start_from import earlier_adapter, earlier_split, with_inherited_settings
 
 _PATIENCE = 2 * 3600
 """The seconds that a recommended run may take, unless `train.max_time` is set."""
-_THE_SAME_FOR_ANY_BACKBONE = (
+_BESIDE_THE_BACKBONES = (
     *("device", "dtype", "card", "cards", "available_bytes", "longest"),
-    *("comparisons", "labels", "steps", "tokens", "matmul_flops", "matmul_measured"),
+    *("comparisons", "labels", "held_out", "cross_validated", "steps", "tokens"),
+    *("matmul_flops", "matmul_measured"),
 )
 
 
@@ -54,7 +57,11 @@ class _Machine:
 
 
 def describe_plan(config: Config, card: Card | None, cards: int, is_elsewhere: bool) -> dict[str, Any]:
-    config = with_inherited_settings(config)
+    config, earlier = with_inherited_settings(config), None
+    if start_from := earlier_adapter(config):
+        earlier = earlier_split(start_from.run_folder, is_own=False)
+    else:
+        config = config.changed(data=with_criteria(config.data))
     memory = config.model.memory if is_elsewhere else None
     if memory and not card and config.model.device.startswith("cuda") and not torch.cuda.is_available():
         card = typical_card(memory)
@@ -73,12 +80,13 @@ def describe_plan(config: Config, card: Card | None, cards: int, is_elsewhere: b
         data = None
         if config.data.train:
             encoder, is_open = load_encoder(config.model), may_skip_steps(config)
-            data = prepare_data(config.data, encoder, config.train.seed, may_cross_validate=is_open)
+            data = prepare_data(config.data, encoder, config.train.seed, earlier, may_cross_validate=is_open)
         return _one(name, config, machine, data, ids_a_token=1)
     with tempfile.TemporaryDirectory() as scratch:
-        data = shortlist.read_as_bytes(config, Path(scratch)) if config.data.train else None
-        if name:
-            stand_in = shortlist.with_stand_in(config, name, Path(scratch))
+        stand_in = shortlist.with_stand_in(config, name, Path(scratch)) if name else None
+        is_open = may_skip_steps(stand_in) if stand_in else config.leaves_steps_open()
+        data = shortlist.read_as_bytes(config, Path(scratch), earlier, is_open) if config.data.train else None
+        if name and stand_in:
             return _one(name, stand_in, machine, data, shortlist.BYTES_A_TOKEN)
         return _several(config, machine, data, Path(scratch))
 
@@ -120,14 +128,14 @@ def _longest(data: PreparedData, ids_a_token: int) -> int:
 def _timed(
     config: Config, chosen: Plan, machine: _Machine, data: PreparedData, ids_a_token: int
 ) -> dict[str, Any]:
-    if data.is_cross_validated and not may_skip_steps(config):  # A listed backbone has a trained head.
-        data = replace(data, eval=None, is_cross_validated=False)
     config = with_length(config, data)
     work = estimate_work(config, chosen, data.train, ids_a_token, machine.count)
     stages = stage_seconds(config, chosen, data, work, machine.speed, ids_a_token, machine.count)
     return {
         "comparisons": len(data.train.examples()),
         "labels": int(data.train.examples().is_label.sum()),
+        "held_out": len(data.eval.given().examples()) if data.eval and not data.is_cross_validated else 0,
+        "cross_validated": data.is_cross_validated,
         "steps": work.steps,
         "tokens": work.tokens,
         "seconds": sum(stages.values()),
@@ -147,9 +155,11 @@ def _several(config: Config, machine: _Machine, data: PreparedData | None, scrat
     deep_enough = [name for name in names if shortlist.blocks_of(name) >= (config.model.layers or 0)]
     if not deep_enough:
         raise ConfigError(f"No listed backbone has model.layers={config.model.layers} blocks. Give fewer.")
+    divided = _with_hold_out(data, config) if data and data.is_cross_validated else data
     for name in deep_enough:
         stand_in = shortlist.with_stand_in(whole, name, scratch)
-        planned = _one(name, stand_in, machine, data, shortlist.BYTES_A_TOKEN)
+        own = data if may_skip_steps(stand_in) else divided
+        planned = _one(name, stand_in, machine, own, shortlist.BYTES_A_TOKEN)
         if not planned["fits"] and not plans:
             raise ConfigError(
                 f"Not even {name} fits in {format_bytes(planned['available_bytes'])} with these settings. "
@@ -164,16 +174,28 @@ def _several(config: Config, machine: _Machine, data: PreparedData | None, scrat
             "is_reward_model": shortlist.BACKBONES[each["model"]].is_reward_model,
             "weight_bytes": each["parts"]["weights"],
         }
-        | ({"seconds": each["seconds"]} if data else {})
+        | ({"seconds": each["seconds"], "steps": each["steps"]} if data else {})
         for each in plans
     ]
-    result = {key: value for key, value in plans[-1].items() if key in _THE_SAME_FOR_ANY_BACKBONE}
-    patience = config.train.max_time or _PATIENCE
-    return result | {"backbones": backbones, "recommended": _best(backbones, patience) if data else None}
+    best = _best(plans, config.train.max_time or _PATIENCE) if data else plans[-1]
+    result = {key: value for key, value in best.items() if key in _BESIDE_THE_BACKBONES}
+    return result | {"backbones": backbones, "recommended": best["model"] if data else None}
 
 
-def _best(backbones: list[dict[str, Any]], patience: float) -> str:
-    """Of those that finish in time, the largest reward model, or else the largest. Otherwise the smallest."""
-    in_time = [each for each in backbones if each["seconds"] <= patience] or backbones[:1]
-    trained = [each for each in in_time if each["is_reward_model"]]
-    return str((trained or in_time)[-1]["model"])
+def _with_hold_out(data: PreparedData, config: Config) -> PreparedData:
+    """Few examples, as a backbone that needs steps divides them. The data may be a stream, read only once."""
+    store = data.train
+    is_held = held_out(store, fraction_of(config.data), config.train.seed)
+    held = store.part(is_held & is_yardstick(store)) if is_held.any() else None
+    return replace(data, train=store.part(~is_held), eval=held, is_cross_validated=False)
+
+
+def _best(plans: list[dict[str, Any]], patience: float) -> dict[str, Any]:
+    """The largest of the best kind that finishes in time. Otherwise the smallest.
+
+    Few labels are best all used, since a tenth of them could not show that the result works.
+    """
+    in_time = [each for each in plans if each["seconds"] <= patience] or plans[:1]
+    whole = [each for each in in_time if each["cross_validated"]]
+    trained = [each for each in in_time if shortlist.BACKBONES[each["model"]].is_reward_model]
+    return (whole or trained or in_time)[-1]

@@ -10,6 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from lora_rm.config.loading import load_config
 from lora_rm.config.model import ModelSettings
 from lora_rm.config.schema import Config
+from lora_rm.data.splits import EarlierSplit
 from lora_rm.data.store import PreparedData, prepare_data
 from lora_rm.diagnostics.shapes import SHAPES, write_shape
 from lora_rm.text.tokenizer import byte_tokenizer, load_encoder
@@ -89,7 +90,9 @@ def with_stand_in(config: Config, name: str, scratch: Path) -> Config:
     return load_config(None, dict(config), {"model.name": folder})
 
 
-def read_as_bytes(config: Config, scratch: Path) -> PreparedData:
+def read_as_bytes(
+    config: Config, scratch: Path, earlier: EarlierSplit | None, may_cross_validate: bool
+) -> PreparedData:
     """The data, with an id for each byte."""
     tokens = config.data.max_length
     if config.model.name:
@@ -103,5 +106,5 @@ def read_as_bytes(config: Config, scratch: Path) -> PreparedData:
     folder = write_shape("tiny", scratch / "bytes", weights=False, max_position_embeddings=limit)
     byte_tokenizer(_TEMPLATE, pad_token="<pad>", eos_token="</s>").save_pretrained(folder)
     settings = config.data.changed(max_length=limit)
-    encoder, is_open = load_encoder(ModelSettings(name=str(folder))), config.leaves_steps_open()
-    return prepare_data(settings, encoder, config.train.seed, may_cross_validate=is_open)
+    encoder = load_encoder(ModelSettings(name=str(folder)))
+    return prepare_data(settings, encoder, config.train.seed, earlier, may_cross_validate=may_cross_validate)

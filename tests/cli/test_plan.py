@@ -15,7 +15,7 @@ from lora_rm.diagnostics import shortlist
 from lora_rm.diagnostics.shapes import write_shape
 from tests.builtin.test_recipes import RECIPES
 from tests.tiny import PAIRS
-from tests.training.helpers import reworded, write_rows
+from tests.training.helpers import THUMBS, reworded, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,7 @@ def test_data_adds_steps_tokens_and_a_duration(cli, backbone, pairs_file):
     assert (result["device"], result["comparisons"], result["steps"]) == ("cpu", 24, 3)
     assert result["tokens"] > result["longest"]
     assert result["seconds"] > 0
-    assert "24 comparisons, 3 steps" in cli(*arguments, "--memory", "8GB").out
+    assert re.search("24 comparisons.* 3 steps", cli(*arguments, "--memory", "8GB").out)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_listed_backbone_at_a_runs_revision_needs_no_network(
 def test_with_eval_data_nothing_is_held_out(cli, backbone, pairs_file, tmp_path):
     other = write_rows(tmp_path / "other.jsonl", reworded(PAIRS))
     result = cli("plan", "--model", backbone, "--data", pairs_file, "--eval-data", other)
-    assert "24 comparisons, 3 steps, " in result.out
+    assert re.search("24 comparisons.* 3 steps.* 24 more", result.out)
 
 
 def test_a_card_alone_lists_the_backbones_that_fit(cli):
@@ -158,8 +158,27 @@ def test_a_cpu_gets_the_small_backbones_that_hold_the_data(pairs_file):
 )
 @pytest.mark.usefixtures("few_backbones")
 def test_the_largest_reward_model_that_fits_and_ends_in_time_is_recommended(card, settings, size, pairs_file):
-    result = lora_rm.plan(card=card, data=pairs_file, settings=settings)
+    result = lora_rm.plan(card=card, data=pairs_file, settings=settings | {"train.epochs": 1})
     assert result["recommended"] == f"Skywork/Skywork-Reward-V2-Qwen3-{size}"
+
+
+@pytest.mark.usefixtures("few_backbones")
+def test_few_labels_get_a_backbone_that_uses_them_all(cli, pairs_file):
+    printed = cli("plan", "--card", "4090", "--data", pairs_file).out
+    assert "--model Qwen/Qwen3-8B" in printed
+    assert re.search("only the head.* 24 comparisons", printed)
+    assert "0 steps" not in printed
+
+
+@pytest.mark.usefixtures("few_backbones")
+@pytest.mark.parametrize("rows", [PAIRS, THUMBS], ids=["pairs", "thumbs"])
+def test_a_listed_reward_model_is_planned_with_the_hold_out_that_it_will_get(backbone, rows):
+    listed = lora_rm.plan(card="T4", memory="4GB", data=rows)
+    alone = lora_rm.plan(card="T4", memory="4GB", data=rows, model=listed["recommended"])
+    divided = lora_rm.plan(card="T4", data=rows, model=backbone, settings={"train.epochs": 1})
+    for key in ("comparisons", "held_out", "steps"):
+        assert listed[key] == alone[key] == divided[key] > 0
+    assert listed["backbones"][-1]["seconds"] == pytest.approx(alone["seconds"])
 
 
 @pytest.mark.usefixtures("few_backbones")

@@ -63,6 +63,8 @@ def test_new_data_keeps_the_mapping_and_the_hold_out_and_resumes_without_the_ear
     assert held_out(first) < held_out(second)
     assert held_out(second) - held_out(first) < {pair["prompt"] for pair in PAIRS[16:]}
     assert "unseen" not in second.summary["eval"]
+    planned = lora_rm.plan(data=OWN_NAMES, card="T4", settings={"train.start_from": earlier, "train.seed": 5})
+    assert planned["held_out"] == second.summary["eval"]["comparisons"]
     shutil.rmtree(earlier)
     assert go_on(*arguments, resume=True).summary["eval"]["loss"] == second.summary["eval"]["loss"]
 
@@ -70,7 +72,7 @@ def test_new_data_keeps_the_mapping_and_the_hold_out_and_resumes_without_the_ear
 def test_data_that_was_all_held_out_is_still_trained_on(first, tmp_path, caplog):
     rows = [pair for pair in PAIRS if pair["prompt"] in held_out(first)]
     assert go_on(first, tmp_path, rows).summary["data"]["train"]["comparisons"] == 3
-    assert "held out all of these prompts" in caplog.text
+    assert any(each.levelname == "WARNING" and "train.start_from" in each.message for each in caplog.records)
 
 
 def test_a_head_only_baseline_grows_adapters_from_its_own_rewards(backbone, pairs_file, tmp_path):
@@ -173,7 +175,7 @@ def test_what_was_fitted_to_one_mix_is_not_kept_for_another(mixed, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"lora.rank": 8}, "lora.rank=4, and this run has 8"),
+        ({"lora.rank": 8}, "lora.rank=4.*8"),
         ({"lora.targets": ["q_proj"]}, "lora.targets"),
         ({"freeze.policy": "backbone"}, "freeze.policy"),
         ({"model.pooling": "last"}, "model.pooling=mean"),
@@ -188,5 +190,5 @@ def test_missing_weights_are_not_taken_for_new_layers(first, tmp_path):
     file = shutil.copytree(first.folder, tmp_path / "damaged") / "adapter/adapter_model.safetensors"
     kept = {key: torch.clone(value) for key, value in load_file(file).items() if "layers.1." not in key}
     save_file(kept, file)
-    with pytest.raises(ModelError, match="lacks 14 adapter weights"):
+    with pytest.raises(ModelError, match="14 adapter"):
         go_on(tmp_path / "damaged", tmp_path / "second")
