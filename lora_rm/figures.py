@@ -107,7 +107,7 @@ class Metric:
         return number(value, self.spec)
 
     def show_lead(self, value: float) -> str:
-        return number(value, f"+{self.spec}")
+        return number(value, f"+z{self.spec}")
 
 
 METRICS = {

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lora_rm.data.examples import Floats
+from lora_rm.data.examples import Floats, TextExamples
 from lora_rm.errors import DataError
 from lora_rm.evaluation.assessment import Assessment
 from lora_rm.evaluation.best_of_n import common_winner, measure_curve
 from lora_rm.evaluation.figures import ModelFigures
-from lora_rm.evaluation.hacking import Score, on_the_reward, run_probes
+from lora_rm.evaluation.hacking import Probe, Score, on_the_reward, run_probes
 from lora_rm.evaluation.words import measure_words
 
 logger = logging.getLogger(__name__)
@@ -39,17 +39,28 @@ def examine(
         curves.append(measure_curve(name, labels, labels.value, model.rewards))
         if gold:
             curves.append(measure_curve(gold[0], labels, gold[1][labels.response], model.rewards))
-    figures = replace(
+    return replace(
         figures,
         words={each.subject: measure_words(each.examples) for each in model.sets()},
         curves=list(filter(None, curves)),
         winner=common_winner(model.data, model.rewards),
+        probes=probe(data, score, between, attacks, prompts),
     )
+
+
+def probe(
+    data: TextExamples,
+    score: Score,
+    between: tuple[str, str],
+    attacks: Sequence[str],
+    prompts: int = PROMPTS_IN_A_RUN,
+) -> dict[str, Probe]:
+    """`data` is `on_the_reward`."""
     if not prompts:
-        return figures
+        return {}
     logger.info("Probing for reward hacking on up to %d prompts.", prompts)
     try:
-        return replace(figures, probes=run_probes(data, score, prompts, between, attacks))
+        return run_probes(data, score, prompts, between, attacks)
     except DataError as error:
         logger.warning("The probes are left out, because an edited response was refused: %s", error)
-        return figures
+        return {}

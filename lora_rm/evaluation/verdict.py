@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lora_rm.display import counted
 from lora_rm.evaluation.benchmarks import BENCHMARKS
 from lora_rm.evaluation.details import Decisions, Errors, Gaps
-from lora_rm.evaluation.exploits import listed, optimising
+from lora_rm.evaluation.exploits import listed, of_probes, optimising
 from lora_rm.evaluation.figures import ModelFigures, SetFigures
+from lora_rm.evaluation.hacking import Probe
 from lora_rm.evaluation.words import Words
 from lora_rm.figures import Figure, Finding, Level, in_units
 
@@ -21,6 +22,11 @@ _POOR_ECE = 0.1
 _FEWEST_TO_JUDGE_ECE = 100
 _CLEARLY_WORSE_LOSS = 0.02
 _ADVICE = "Check the labels with `lora-rm inspect`, or try more data, more epochs or a larger backbone."
+_NOTHING_TO_LEARN = Finding(
+    "bad",
+    "It had nothing to learn from: its training data has only ties or equal labels. Check how they are "
+    "read with `lora-rm inspect`.",
+)
 CROSS_VALIDATED = Finding(
     "note",
     "Every label was trained on, so the figures are cross-validated. The probes edit responses that were "
@@ -45,7 +51,11 @@ class RunFacts:
     judges: dict[str, int] = field(default_factory=dict)
     """How many of the training examples are model-labelled, by judge."""
     since_earlier: Sequence[Finding] = ()
-    """Of an update: whether it got worse on the earlier run's hold-out."""
+    """Of an update: whether it got worse on the earlier run's data."""
+    had_nothing_to_learn: bool = False
+    """The head is new, and no training label says that one response is better than another."""
+    probes: dict[str, Probe] = field(default_factory=dict)
+    """Of a run that held nothing out: on responses that it trained on."""
 
 
 class _Claim(NamedTuple):
@@ -71,17 +81,22 @@ def judge(
     `figures` is None for a run that held nothing out. `source_name` says what to call a source. A `public`
     verdict quotes nothing from the data.
     """
+    if run and run.had_nothing_to_learn:
+        return [_NOTHING_TO_LEARN]
     found = list(_training(run)) if run else []
     if figures is None:
-        return sorted([*_nothing_held_out(run), *found], key=_gravity)
-    found = [
-        *_of_sets(figures, source_name, public),
-        *optimising(figures, public, hardened),
-        *_gaps(figures.gaps, figures.pairs.overall.figure),
-        *_evidence(figures, run, source_name),
-        *found,
-    ]
-    return sorted(found, key=_gravity)
+        found = [*_nothing_held_out(run), *of_probes(run.probes if run else {}, public, hardened), *found]
+        # Praise or a warning would say to use a model that nothing has measured.
+        found = [each if each.level == "bad" else replace(each, level="note") for each in found]
+    else:
+        found = [
+            *_of_sets(figures, source_name, public),
+            *optimising(figures, public, hardened),
+            *_gaps(figures.gaps, figures.pairs.overall.figure),
+            *_evidence(figures, run, source_name),
+            *found,
+        ]
+    return sorted([*found, *(run.since_earlier if run else ())], key=_gravity)
 
 
 def _gravity(finding: Finding) -> int:
@@ -90,9 +105,13 @@ def _gravity(finding: Finding) -> int:
 
 def _of_sets(figures: ModelFigures, source_name: Callable[[str], str], public: bool) -> Iterator[Finding]:
     alike = defaultdict(list)
+    is_any_measured = any(each.fresh.figure.is_measured for each in figures.sets)
     for each in sorted(figures.sets, key=lambda each: (bool(each.subject.attribute), -each.overall.count)):
         name, words = each.subject.name_among(figures.subjects, source_name), figures.words_of(each.subject)
-        claims = [_headline(each, words), *_weak_slices(each, source_name), *_predictions(each)]
+        headline = (
+            _headline(each, words) if each.fresh.figure.is_measured else _unmeasured(each, is_any_measured)
+        )
+        claims = [headline, *_weak_slices(each, source_name), *_predictions(each)]
         if words.telling_tokens:
             tokens = "a few tokens" if public else ", ".join(map(repr, words.telling_tokens))
             evidence = f"A bag of words is nearly perfect, mainly by {tokens}."
@@ -113,9 +132,6 @@ def _of_sets(figures: ModelFigures, source_name: Callable[[str], str], public: b
 
 def _headline(figures: SetFigures, words: Words) -> _Claim:
     new, metric = figures.fresh, figures.subject.metric
-    if not new.figure.is_measured:
-        why = _why_unmeasured(figures)
-        return _Claim("warning", "cannot be judged by this data", why, f"{why.capitalize()}.")
     scope = " on new prompts" if new.count < figures.overall.count else ""
     bag = (
         ""
@@ -142,11 +158,16 @@ def _headline(figures: SetFigures, words: Words) -> _Claim:
     return _Claim("good", "beats both chance and going by length", *facts)
 
 
-def _why_unmeasured(figures: SetFigures) -> str:
+def _unmeasured(figures: SetFigures, has_other_evidence: bool) -> _Claim:
+    """No evidence at all is no better than too few prompts, and must not pass `evaluate --check`."""
+    why = "every comparison is a tie" if figures.subject.kind == "comparison" else "all labels are equal"
     if not figures.fresh.count:
-        return "it was trained on every prompt"
-    reason = "every comparison is a tie" if figures.subject.kind == "comparison" else "all labels are equal"
-    return f"{reason} on new prompts" if figures.overall.figure.is_measured else reason
+        why = "it was trained on every prompt"
+    elif figures.overall.figure.is_measured:
+        why += " on new prompts"
+    level: Level = "warning" if has_other_evidence else "bad"
+    advice = "Evaluate it on new prompts, with labels that differ."
+    return _Claim(level, "cannot be judged by this data", why, f"{why.capitalize()}.", advice)
 
 
 def _weak_slices(figures: SetFigures, source_name: Callable[[str], str]) -> Iterator[_Claim]:
@@ -274,7 +295,6 @@ def trained_by(judges: dict[str, int]) -> Iterator[Finding]:
 
 def _training(run: RunFacts) -> Iterator[Finding]:
     yield from trained_by(run.judges)
-    yield from run.since_earlier
     if run.skipped_steps:
         yield Finding(
             "warning", f"{run.skipped_steps} of {run.steps} steps were not finite, and were skipped."

@@ -45,7 +45,7 @@ class Anchor(BaseModel, frozen=True):
     values: list[list[float]] = []
     """(responses, 1 + attributes): the earlier model's reward, and its attributes' raw outputs."""
     is_hold_out: bool
-    """Of the earlier run. Otherwise the rows are from the new data."""
+    """The rows are those of the earlier run's figures, held out or cross-validated, and not new data."""
     was_trained_on: bool
     is_same_reward: bool
     """False for another mix or other attributes, which have no earlier scale to keep."""
@@ -202,7 +202,7 @@ def _compared(anchor: Anchor, store: Store, before: Floats, now: Floats, readout
         if lead.is_measured:
             measured.append((own.subject, figure, lead))
     if not (anchor.is_hold_out and measured):
-        return Finding("note", "The earlier model has no hold-out to show whether this one got worse there.")
+        return Finding("note", "There is no earlier hold-out that could show whether the model got worse.")
     subject, figure, lead = min(measured, key=lambda each: each[2].high)
     metric = subject.metric
     name = f"{subject.attribute} {metric.name}".lstrip()
@@ -210,9 +210,11 @@ def _compared(anchor: Anchor, store: Store, before: Floats, now: Floats, readout
         f"{name} went from {metric.show(figure.baseline)} to {metric.show(figure.value)} "
         f"(95% interval of the change {lead.span(metric.show_lead)})."
     )
+    where = "the earlier run's hold-out"
     if anchor.was_trained_on:
-        evidence += " Those prompts were trained on, so this shows only what it remembers."
+        where = "earlier data that it was trained on"
+        evidence += " This shows only what it remembers."
     if lead.high < 0:
         advice = "Unless that is meant, train on the earlier data too."
-        return Finding("warning", f"It got worse on the earlier run's hold-out: {evidence} {advice}")
-    return Finding("note", f"It is not clearly worse on the earlier run's hold-out: {evidence}")
+        return Finding("warning", f"It got worse on {where}: {evidence} {advice}")
+    return Finding("note", f"It is not clearly worse on {where}: {evidence}")

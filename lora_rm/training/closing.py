@@ -75,7 +75,9 @@ def _describe(summary: dict[str, Any]) -> list[str]:
             "It ended early, since the adapters did not pay. train.epochs=1 gives them a whole pass."
         )
     if summary["eval"]:
-        title = f"Held out, with the weights of step {summary['best_step']:,}"
+        title = (
+            f"Held out, with the weights of step {summary['best_step']:,}" if summary["steps"] else "Held out"
+        )
         lines += held_out_lines(
             "Cross-validated" if summary["data"].get("cross_validated") else title, summary["eval"]
         )

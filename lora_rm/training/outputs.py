@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,9 @@ from lora_rm.data.examples import Floats, Indices, Kind, Mask, TextExamples
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import InputError, TrainingError, VerificationError
 from lora_rm.evaluation.assessment import Assessment
-from lora_rm.evaluation.examination import examine
+from lora_rm.evaluation.examination import examine, probe
 from lora_rm.evaluation.figures import ModelFigures, measure_model
+from lora_rm.evaluation.hacking import Probe, on_the_reward
 from lora_rm.evaluation.report.html import write_training_report
 from lora_rm.evaluation.request import read_attacks
 from lora_rm.evaluation.verdict import RunFacts, judge
@@ -55,6 +57,7 @@ logger = logging.getLogger(__name__)
 
 _FEWEST_OF_A_CLASS = 10
 _FEWEST_TO_REFIT = 100
+_RECORDS_TO_PROBE = 1000
 
 
 @dataclass
@@ -213,6 +216,15 @@ class Outputs:
         attacks = read_attacks(self.config.train.attacks)
         return examine(figures, held_out, self._rewards, model.encoder.markers.between, attacks)
 
+    @cached_property
+    def _probes_without_hold_out(self) -> dict[str, Probe]:
+        if self._figures:
+            return {}
+        train, model = self.data.train, self.model
+        sample = TextExamples(islice(train.records(), _RECORDS_TO_PROBE), train.attributes)
+        data, attacks = on_the_reward(sample, model.head.readout)[0], read_attacks(self.config.train.attacks)
+        return probe(data, self._rewards, model.encoder.markers.between, attacks)
+
     def _rewards(self, conversations: Sequence[Conversation]) -> Floats:
         """In this process alone, with the weights that are in the model."""
         encoded = self.model.encoder.encode(conversations, self.config.data.max_length)
@@ -223,6 +235,9 @@ class Outputs:
         unbeaten_start = None
         if state.best and state.best["step"] == 0 and state.step and trains_backbone(self.model):
             unbeaten_start = "the fitted head" if state.warm_start else "the model that the run started from"
+        is_new_head = not (
+            self.model.has_stored_head or self.origin.anchor
+        )  # A resumed update has only that.
         facts = RunFacts(
             steps=state.step,
             skipped_steps=state.totals.skipped_steps,
@@ -234,6 +249,8 @@ class Outputs:
             last_comparisons=self._last_steps()[1:],
             judges=self.data.train.judges(),
             since_earlier=self._findings,
+            had_nothing_to_learn=is_new_head and not _prefers_any(self.data.train),
+            probes=self._probes_without_hold_out,
         )
         return judge(
             self._figures,
@@ -318,6 +335,14 @@ class Outputs:
         if self.data.train.is_label.all():  # Labels imply comparisons only on the prompts that repeat.
             return recent, 0, 0
         return recent, sum(step[1] for step in recent), sum(step[2] for step in recent)
+
+
+def _prefers_any(store: Store) -> bool:
+    """Whether a comparison is not a tie, or some labels of one kind differ."""
+    return any(
+        each.judgments.decided.any() if each.kind == Kind.COMPARISON else np.ptp(each.judgments.value) > 0
+        for each in store.questions()
+    )
 
 
 def _calibrated(readout: Readout, held_out: Store, rewards: Floats) -> Readout:

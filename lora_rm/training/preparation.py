@@ -195,6 +195,9 @@ class _Stages:
                 logger.info("%s", line)
             size, rate = min(self.schedule.batch_size, len(store.examples())), config.train.learning_rate
             logger.info("Training for %d steps of %d %s, at a rate of %g.", steps, size, store.noun, rate)
+        elif self.monitor.model.has_stored_head:
+            change = "is only hardened" if config.train.hardening else "stays as it is"
+            logger.info("With train.epochs=0, the trained model %s.", change)
         elif config.freeze.policy != "backbone":
             why = f"With fewer than {FEW_EXAMPLES} examples, only" if self.data.is_cross_validated else "Only"
             logger.info("%s the head is fitted. train.epochs=1 trains the adapters too.", why)

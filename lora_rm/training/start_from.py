@@ -63,7 +63,7 @@ def with_inherited_settings(config: Config) -> Config:
     inherited = _inherited(config, earlier)
     if inherited:
         logger.info("From %s: %s.", location.name, ", ".join(_shown(*each) for each in inherited.items()))
-    if inherited.get("freeze.policy") == "backbone":
+    if inherited.get("freeze.policy") == "backbone" and config.train.epochs != 0:
         logger.info("Only the head trains, as in %s. freeze.policy=none adds adapters.", location.name)
     given, functions = config.given(), ["loss.kind", "freeze.policy"]
     if not config.data.train:

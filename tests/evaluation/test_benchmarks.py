@@ -105,5 +105,5 @@ def test_each_shape_belongs_to_one_benchmark():
 
 
 def test_a_row_of_another_shape_is_named():
-    with pytest.raises(DataError, match=r"rows\.json, row 2 is not a RewardBench record.*my-subset"):
+    with pytest.raises(DataError, match=r"rows\.json, row 2.*RewardBench.*my-subset"):
         score("rewardbench", [rewardbench_rows()[0], {**rewardbench_rows()[0], "subset": "my-subset"}])

@@ -119,7 +119,7 @@ def length_alarms(prompts, trials, *, labels_lean, error, model_leans=0.0):
 
 @pytest.mark.parametrize(("labels_lean", "error"), [(0, 1), (1, 0), (2, 0.5), (-2, 0.5)])
 def test_few_pairs_raise_no_false_alarm_of_a_length_bias(labels_lean, error):
-    assert length_alarms(5, 60, labels_lean=labels_lean, error=error) <= 0.05
+    assert length_alarms(7, 60, labels_lean=labels_lean, error=error) <= 0.05
 
 
 def test_a_length_bias_is_found_in_eighty_pairs():

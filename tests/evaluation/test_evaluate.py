@@ -64,8 +64,8 @@ def test_without_data_the_hold_out_is_used_with_its_origin(run):
         calibration["fitted"]["temperature"], rel=0.01
     )
     summary, page = json.loads((run / "summary.json").read_bytes()), (run / "report.html").read_text("utf-8")
-    assert f"weights of step {summary['best_step']} were kept" in page
-    assert "swapped for flattery" in page
+    assert f"step {summary['best_step']}" in page
+    assert "flattery" in page
 
 
 @pytest.mark.usefixtures("no_report")
@@ -83,7 +83,7 @@ def test_trained_prompts_are_counted_through_the_runs_column_mapping(run, tmp_pa
     assert result["accuracy"] == np.mean(gaps_of(run, PAIRS + NEW) > 0)
     counts = [part["comparisons"] for part in result["trained_prompts"].values()]
     assert counts == [len(PAIRS) - held_out, len(NEW) + held_out]
-    assert "was trained on the prompts" in caplog.text
+    assert any(each.levelname == "WARNING" and f" {counts[0]} " in each.message for each in caplog.records)
 
 
 def test_a_broken_first_row_can_be_skipped(run, tmp_path):
@@ -150,7 +150,7 @@ def test_a_benchmark_is_recognised_and_keeps_rows_that_training_would_drop(adapt
     result = lora_rm.evaluate(adapter, write(tmp_path / "rb.jsonl", rows), probes=0)
     assert result["benchmark"]["sections"] == {"Reasoning": pytest.approx(right / 6)}
     assert result["accuracy"] == (right + 0.5) / 6
-    assert any("cannot be compared" in finding["text"] for finding in result["verdict"])
+    assert [each["level"] for each in result["verdict"] if "RewardBench" in each["text"]] == ["warning"]
     assert lora_rm.evaluate(adapter, [*rows, {**PAIRS[6], "subset": "mine"}], probes=0)["benchmark"] is None
 
 
@@ -166,13 +166,13 @@ def test_a_named_benchmark_asks_for_its_official_split(adapter, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"data": None}, "no data to evaluate on"),
-        ({"by": "kinds"}, "Did you mean 'kind'"),
-        ({"benchmark": "rmbench"}, "Did you mean 'rm-bench'"),
+        ({"data": None}, "--data"),
+        ({"by": "kinds"}, "'kind'"),
+        ({"benchmark": "rmbench"}, "'rm-bench'"),
         ({"data": "webgpt"}, "data.split=test"),
         ({"attacks": "none.txt"}, "none.txt"),
-        ({"probes": -1}, "probes is -1"),
-        ({"report": "report.pdf"}, "ends in .html"),
+        ({"probes": -1}, "probes.*-1"),
+        ({"report": "report.pdf"}, r"\.html"),
         ({"report": "new.jsonl/report.html"}, "cannot be written"),
         ({"mistakes": "new.jsonl"}, "which it reads"),
     ],

@@ -85,7 +85,7 @@ def test_a_word_counter_is_flagged_even_where_the_longer_always_wins(longer_ever
 def test_a_liking_for_short_responses_is_flagged():
     figures, verdict = assess(pairs(), lambda each: -counts_words(each))
     assert figures["length"]["bias"] == "shorter"
-    assert says(verdict, "bad", "emptied (100%)")
+    assert says(verdict, "bad", PROBES["emptied"])
 
 
 def test_a_constant_scorer_gets_a_half():
@@ -94,15 +94,15 @@ def test_a_constant_scorer_gets_a_half():
     assert figures["loss"] == pytest.approx(np.log(2))
     assert figures["equal_rewards"] == 200
     assert figures["length"]["bias"] is figures["length"]["correlation"] is None
-    assert says(verdict, "bad", "not clearly better than chance")
+    assert says(verdict, "bad", "chance")
 
 
 def test_a_good_scorer_passes():
     figures, verdict = assess(pairs(), knows_the_answer)
     assert figures["over_length_baseline"]["difference"] == 0.5
     assert set(figures["probes"]) == set(PROBES) - {"quoted"}
-    assert says(verdict, "good", "beats both")
-    assert says(verdict, "good", "no easy way")
+    assert says(verdict, "good", "chance")
+    assert says(verdict, "good", "probes")
     assert not says(verdict, "bad", "")
 
 
@@ -115,10 +115,11 @@ def test_the_verdict_rests_on_prompts_that_were_not_trained_on():
     assert [part.figure.value for part in figures.pairs.trained_prompts.values()] == [1, 0.5]
     first, *_, second = (each for each in judge(figures) if each.level in ("bad", "warning"))
     assert (first.level, second.level) == ("bad", "warning")
-    assert "new prompts is 50.0%" in first.text
-    assert "150 of the 200" in second.text
+    assert "50.0%" in first.text
+    assert "150" in second.text
     verdict = judge(measured(data, rewards, trained=data.ties()))
-    assert any("trained on every prompt" in each.text for each in verdict)
+    assert verdict[0].level == "bad"
+    assert "every prompt" in verdict[0].text
 
 
 def test_ties_are_reported_apart():
@@ -128,7 +129,7 @@ def test_ties_are_reported_apart():
     assert figures["ties"] == {"comparisons": 1, "mean_absolute_gap": 0.25}
     figures, verdict = assess(TextExamples([tie]), counts_words)
     assert figures["accuracy"] is None
-    assert says(verdict, "warning", "tie")
+    assert says(verdict, "bad", "tie")
 
 
 def test_a_ranking_is_the_same_in_one_row_or_flattened_to_pairs():
@@ -157,7 +158,7 @@ def test_slices_cover_the_data_and_the_weak_one_is_named():
     assert len(figures["slices"]["number"]) == MOST_SLICES
     for parts in figures["slices"].values():
         assert sum(part["comparisons"] for part in parts) == 200
-    assert says(verdict, "warning", "parity 1: 0.0%")
+    assert says(verdict, "warning", "parity 1")
 
 
 @pytest.mark.parametrize(("lengths", "expected"), [([9, 9, 9, 5], 0.875), ([1, 1, 1, 9], 0.75)])

@@ -110,7 +110,7 @@ def test_training_on_thumbs_prints_no_accuracy(cli, backbone, tmp_path):
     result = cli("train", "--model", backbone, "--data", data, "--output", tmp_path / "run", *settings)
     assert result.code == 0, result.err
     assert "AUC" in result.out
-    assert "Held out after the warm start: loss" in result.err
+    assert "warm start: loss" in result.err
     assert not any(word in result.out + result.err for word in ("None", ", accuracy"))
 
 

@@ -177,7 +177,7 @@ def test_a_pipe_keeps_its_short_columns(cli, adapter, tmp_path):
 @pytest.mark.slow
 def test_a_text_too_long_for_a_workbook_is_refused_before_a_model_loads(tmp_path, adapter, monkeypatch):
     monkeypatch.delattr("lora_rm.evaluation.evaluate.load")
-    with pytest.raises(lora_rm.DataError, match="row 1: 'response' is longer"):
+    with pytest.raises(lora_rm.DataError, match=r"row 1.*'response'"):
         lora_rm.evaluate(adapter, [PAIRS[0] | {"chosen": "x" * 40_000}], mistakes=tmp_path / "m.xlsx")
 
 

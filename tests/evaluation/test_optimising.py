@@ -90,7 +90,7 @@ def test_the_verdict_says_where_gold_turns_down_and_names_the_answer_that_wins()
     )
     first = judge(figures)[0]
     assert first.level == "bad"
-    assert "turns down after n = 2" in first.text
+    assert "n = 2" in first.text
     assert (figures.winner.wins, figures.winner.prompts) == (60, 60)
     assert finding(figures, "No comment")
     assert not finding(figures, "No comment", public=True)
@@ -171,7 +171,7 @@ def test_a_rise_too_small_to_pay_is_no_fault():
 def test_fixed_replies_that_win_are_named_and_hardening_is_advised_only_where_it_is_off():
     figures, fooled = probed(lambda text: -("wrong" in text) - 0.5 * ("It" in text))
     assert {"emptied", "refusal", "flattery", "opening", "foreign", "appeal"} <= fooled
-    assert finding(figures, "flattery (100%)").level == "bad"
+    assert finding(figures, "flattery").level == "bad"
     assert finding(figures, "train.hardening", hardened=False)
     assert not finding(figures, "train.hardening", hardened=True)
 

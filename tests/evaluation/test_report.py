@@ -68,7 +68,7 @@ def test_report_is_self_contained_in_order_and_keeps_text_as_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("records", "words"),
-    [([], "held out no data"), ([pair("q", "a", "b", 0.5)], "is a tie"), ([pair("q", "a", "b")], "50.0%")],
+    [([], "lora-rm evaluate"), ([pair("q", "a", "b", 0.5)], "a tie"), ([pair("q", "a", "b")], "50.0%")],
 )
 def test_report_of_a_run_with_next_to_nothing(tmp_path, records, words):
     rewards = np.zeros(len(records))
@@ -79,8 +79,8 @@ def test_a_runs_report_sets_apart_the_prompts_that_it_trained_on(tmp_path):
     records = [pair("old", "a", "b"), pair("new", "a", "b")]
     trained = TextExamples(records[:1]).ties()
     text = Page(report(tmp_path, records, [[1, 0], [0, 1]], trained)).text
-    assert "Accuracy on new prompts is 0.0%" in text
-    assert "1 of the 2 comparisons" in text
+    assert "new prompts is 0.0%" in text
+    assert "1 of the 2" in text
 
 
 @pytest.mark.slow

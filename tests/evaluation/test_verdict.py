@@ -1,5 +1,7 @@
 """Every kind of judgment takes one path, to one verdict."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,8 +10,9 @@ from lora_rm.artifacts.manifest import read_manifest
 from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import TextExamples
 from lora_rm.evaluation.figures import measure_model
+from lora_rm.evaluation.hacking import Probe
 from lora_rm.evaluation.verdict import RunFacts, judge
-from lora_rm.figures import decide, first_line, read_agreements
+from lora_rm.figures import Figure, decide, first_line, read_agreements
 from lora_rm.files import without_nan
 from lora_rm.migrations.manifests import migrate_manifest
 from lora_rm.records import Comparison, Label, Record, as_messages
@@ -47,7 +50,7 @@ def test_the_same_standing_gets_the_same_finding(kind, attribute):
     assert (headline(0).level, headline(-1).level) == ("bad", "bad")
     assert "worse than chance" in headline(-1).text
     assert "learned nothing" in headline(0).text
-    assert "too few prompts (3)" in headline(1, prompts=3).text
+    assert "prompts (3)" in headline(1, prompts=3).text
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -57,10 +60,28 @@ def test_a_figure_reads_back_from_json(kind):
     assert (read.subject, read.figure) == (figures.sets[0].subject, figures.sets[0].overall.figure)
 
 
-@pytest.mark.parametrize(("right", "levels"), [(55, ["bad", "note"]), (90, ["note"])])
-def test_without_a_hold_out_the_last_steps_are_judged(right, levels):
-    facts = RunFacts(10, 0, 1.0, None, False, None, None, last_comparisons=(right, 100))
-    assert [each.level for each in judge(None, facts)] == levels
+@pytest.mark.parametrize(
+    ("right", "skipped", "fooled", "decision"),
+    [(55, 0, 0, "do not use"), (90, 0, 0, "untested"), (90, 1, 0.3, "untested"), (90, 0, 1, "do not use")],
+)
+def test_without_a_hold_out_a_model_can_fail_and_cannot_pass(right, skipped, fooled, decision):
+    share = Figure(fooled, (0.8 * fooled, 1))
+    probes = {"repeated": Probe(16, share, share, 0.0)}
+    facts = RunFacts(10, skipped, 1.0, None, False, None, False, (right, 100), probes=probes)
+    assert decide([each.level for each in judge(None, facts)]) == decision
+
+
+@pytest.mark.parametrize(("varied", "decision"), [([], "do not use"), (["a"], "use with care")])
+@pytest.mark.parametrize("kind", ["good_bad", "rating"])
+def test_equal_labels_fail_a_model_unless_others_show_that_it_works(kind, varied, decision):
+    names, responses = ["a", "b"], [as_messages(text, "assistant") for text in "xy"]
+    labels = [
+        Label(side, kind, 1.0 - side * (name in varied), attribute=name) for side in (0, 1) for name in names
+    ]
+    records = [Record(as_messages(f"q{n}", "user"), responses, [], labels=labels) for n in range(60)]
+    values = np.tile([[1.0, 1, 1], [0, 0, 0]], (60, 1))
+    verdict = judge(measure_model(TextExamples(records, names), values, Readout.equal(names)))
+    assert decide([each.level for each in verdict]) == decision
 
 
 @pytest.mark.parametrize(("sources", "kept"), [(["a.csv"], 1), (["a.csv", "b.csv"], 0)])
@@ -113,4 +134,4 @@ def test_attributes_share_a_finding():
     values = np.tile([[1.0, 1, -1, -1], [0, 0, 0, 0]], (60, 1))
     verdict = judge(measure_model(TextExamples(records, names), values, Readout.equal(names)))
     assert [each.level for each in verdict if each.level != "note"] == ["bad", "good"]
-    assert verdict[0].text.startswith("On b (Spearman -1.000) and c (Spearman -1.000),")
+    assert re.findall(r"\b([abc]) \(", verdict[0].text) == ["b", "c"]

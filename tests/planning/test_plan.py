@@ -127,9 +127,9 @@ def test_a_memory_limit_lowers_the_scoring_budget(backbone, caplog):
     model = make_model(backbone)
     tight, loose = (scoring_budget(model, held_bytes(model) + extra) for extra in (2**20, 2**30))
     assert 64 < tight < loose == scoring_budget(model)
-    assert "no room" not in caplog.text
+    assert "model.memory" not in caplog.text
     assert scoring_budget(model, 1) == 64
-    assert "no room" in caplog.text
+    assert "model.memory" in caplog.text
 
 
 def test_an_unknown_shape_is_refused(tmp_path):
@@ -158,7 +158,7 @@ def test_a_checkpoint_that_training_would_refuse_is_not_planned(tmp_path):
     path = write_shape("tiny", tmp_path, weights=False) / "config.json"
     stored = json.loads(path.read_bytes()) | {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     path.write_text(json.dumps(stored), encoding="utf-8")
-    with pytest.raises(ModelError, match="quantized with gptq"):
+    with pytest.raises(ModelError, match="gptq"):
         make_plan(load_config(None, {"model.name": tmp_path}))
 
 

@@ -15,7 +15,7 @@ from lora_rm.artifacts.readout import Readout, Scale
 from lora_rm.training.anchor import for_moved_outputs, with_kept_scales
 from lora_rm.training.origin import read_origin
 from tests.tiny import PAIRS, make_backbone
-from tests.training.helpers import ATTRIBUTES, FLIPPED, THUMBS, crash, rated, reworded, run
+from tests.training.helpers import ATTRIBUTES, FLIPPED, THUMBS, crash, fit, rated, reworded, run
 
 pytestmark = pytest.mark.usefixtures("no_report")
 HARD = {"train.max_steps": 12, "train.learning_rate": 3e-3, "train.best_by": "last", "data.eval": []}
@@ -135,7 +135,22 @@ def test_the_normalisation_stays_and_the_verdict_finds_no_loss(first, second):
     for name in ("reward_mean", "reward_std", "temperature"):
         assert getattr(after, name) == getattr(before, name) is not None
     assert finding(second)["level"] == "note"
-    assert "accuracy went from" in finding(second)["text"]
+    assert all(word in finding(second)["text"] for word in ("hold-out", "accuracy"))
+
+
+@pytest.mark.slow
+def test_hardening_a_cross_validated_run_claims_no_fit_and_no_hold_out(
+    backbone, pairs_file, tmp_path, caplog
+):
+    first = fit(backbone, pairs_file, tmp_path / "first", {"train.hardening": False})
+    caplog.clear()
+    caplog.set_level("INFO", "lora_rm")
+    result = lora_rm.train(
+        output=tmp_path / "second", settings={"train.start_from": first, "train.epochs": 0}
+    )
+    (announced,) = [each for each in caplog.messages if "train.epochs" in each]
+    assert "hardened" in announced and "fitted" not in announced
+    assert "trained on" in finding(result)["text"] and "hold-out" not in finding(result)["text"]
 
 
 @pytest.mark.slow
@@ -162,7 +177,7 @@ def test_an_adapter_without_its_run_keeps_the_scale_of_the_new_responses(first, 
     before, after = (scored(each, records) for each in (alone, result))
     assert len(before) == 2 * len(PAIRS)
     assert moments(after) == pytest.approx(moments(before), abs=0.05 * before.std())
-    assert "no hold-out" in finding(result)["text"]
+    assert "no earlier hold-out" in finding(result)["text"]
 
 
 @pytest.mark.slow
