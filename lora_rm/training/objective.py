@@ -24,7 +24,8 @@ _OFFSETS, _LOG_SLOPES, _MIX = "objective.offsets", "objective.log_slopes", "obje
 # A trained head's rewards may lie far from zero, so an offset is held only loosely.
 _OFFSET_PRIOR = 0.01
 # With fewer labels that differ from the most common one, an earlier model's scale is the better estimate.
-_FEWEST_TO_REFIT = 10
+# Ratings are refitted sooner, since they may be in new units.
+_FEWEST_TO_REFIT = {Kind.GOOD_BAD: 50, Kind.RATING: 10}
 
 
 class Objective:
@@ -67,7 +68,7 @@ class Objective:
     def _add_scale(self, place: tuple[int, int], kind: Kind, values: Floats) -> None:
         self._kinds[place] = kind
         most_common = np.unique(values, return_counts=True)[1].max()
-        self._can_refit[place] = len(values) - most_common >= _FEWEST_TO_REFIT
+        self._can_refit[place] = len(values) - most_common >= _FEWEST_TO_REFIT[kind]
         if kind == Kind.RATING:
             self._means[place], self._deviations[place] = values.mean(), values.std() or 1.0
         else:

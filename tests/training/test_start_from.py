@@ -16,6 +16,7 @@ from tests.training.helpers import ATTRIBUTES, THUMBS, rated, run, write_rows
 pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 OWN_NAMES = [{"Q": pair["prompt"], "Yes": pair["chosen"], "Nope": pair["rejected"]} for pair in PAIRS]
 COLUMNS = {"data.columns": {"prompt": "Q", "chosen": "Yes", "rejected": "Nope"}}
+SOURER = [row | {"label": row["label"] and n % 3 > 0} for n, row in enumerate(THUMBS)]
 RUBRIC = {"data.columns.attributes": ["right", "long"]}
 
 
@@ -144,7 +145,7 @@ def test_pairs_refit_the_mix_from_where_it_was(backbone, tmp_path):
     assert lora_rm.load(second).readout.mix == pytest.approx(mix, rel=0.25)
 
 
-@pytest.mark.parametrize("data", [PAIRS, THUMBS[:12]], ids=["pairs", "few thumbs"])
+@pytest.mark.parametrize("data", [PAIRS, THUMBS[:12], SOURER], ids=["pairs", "few thumbs", "dozens"])
 def test_the_probability_stays_where_new_data_cannot_give_one(labelled, tmp_path, data):
     second = go_on(labelled, tmp_path, data, {"train.head_learning_rate": None})
     before, after = lora_rm.load(labelled), lora_rm.load(second)
