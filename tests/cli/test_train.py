@@ -62,7 +62,7 @@ def test_a_file_of_settings_and_a_bar_on_a_terminal(cli, backbone, pairs_file, t
     ]
     result = cli("train", settings, *arguments)
     assert result.code == 0, result.err
-    assert result.out.startswith("Evaluate")
+    assert "--data TEST_FILE" in result.out
     assert json.loads((tmp_path / "run/summary.json").read_bytes())["steps"] == 2
 
 
