@@ -95,7 +95,7 @@ class Entry:
 
     def record(self, index: int, source: str) -> Record:
         """The record, without the comparisons that were dropped."""
-        prompt, responses, comparisons, options, row, columns, labels, alone = json.loads(
+        prompt, responses, comparisons, options, row, columns, labels, alone, scores = json.loads(
             self._records[index].as_py()
         )
         return Record(
@@ -108,6 +108,7 @@ class Entry:
             columns,
             [Label(*each) for each in labels],
             alone,
+            scores=[Label(*each) for each in scores],
         )
 
 
@@ -379,7 +380,7 @@ class _Writer:
         labels = [astuple(label) for label in record.labels]
         options, columns = dict(record.template_kwargs), dict(record.columns)
         stored = [record.prompt, record.responses, comparisons, options, record.row, columns, labels]
-        return json.dumps([*stored, record.stands_alone], default=str)
+        return json.dumps([*stored, record.stands_alone, list(map(astuple, record.scores))], default=str)
 
     def _append(self, name: str, rows: Any) -> bytes:
         data = np.asarray(rows, _FILES[name]).tobytes()

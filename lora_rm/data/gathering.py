@@ -227,6 +227,7 @@ class Gathering:
         # Two thumbs up say that both will do, and not that they are equally good.
         implied = [each for each in by_scores(scores) if not (is_thumb and each.is_tie)]
         item = replace(first, responses=responses, comparisons=implied, is_scored=True, columns=shared)
+        item.response_columns = [rated.item.columns for rated in group]
         item.comparisons = self._filter.apply(item, dropped)
         if item.comparisons:
             self._filter.note(dropped)

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 from scipy.special import gammaln
@@ -13,7 +14,7 @@ from lora_rm.data.formats.marks import is_mark, marks_in
 from lora_rm.errors import DataError, suggest
 from lora_rm.evaluation.estimates import estimate, mean_of
 from lora_rm.figures import Figure, Json
-from lora_rm.records import text_of
+from lora_rm.records import Label, Record, text_of
 
 _FEWEST_WINS, _SHARE_OF_PROMPTS = 5, 0.1
 
@@ -43,6 +44,7 @@ def curves_as_json(curves: list[Curve]) -> list[Json]:
     for own, *others in zip(*(curve.points for curve in curves), strict=True):
         entry = {"n": own.n, "value": own.figure.value, "interval": own.figure.interval}
         entry |= {"prompts": own.prompts, "random": own.random, "longest": own.figure.baseline}
+        entry["by"] = curves[0].name
         for gold in others:
             entry |= gold.figure.to_json("gold")
             entry |= {"gold_random": gold.random, "gold_longest": gold.figure.baseline}
@@ -99,16 +101,63 @@ def measure_curve(name: str, labels: TextExamples, values: Floats, rewards: Floa
     return Curve(name, points, peak, *changes)
 
 
+def has_several(data: TextExamples) -> bool:
+    """Whether a prompt has several labelled responses."""
+    labels = data.select(data.is_label)
+    return len(np.unique(labels.response)) > len(np.unique(labels.prompt))
+
+
+def labelled_lists(data: TextExamples) -> tuple[TextExamples, str]:
+    """Labels on the responses of the largest source's lists, with the same response ids, and their name.
+
+    A ranking has no score, and a rank means little without the list's length, so it goes by what it wins.
+    """
+    lists = {n: each for n, each in enumerate(data.records) if each.scores or len(each.responses) > 2}
+    pairs = data.pairs().given()
+    pairs = pairs.select(np.isin(pairs.record, list(lists)))
+    if not len(pairs):
+        return pairs, ""
+    numbers = np.unique(max(pairs.by_source().values(), key=len).record).tolist()
+    is_scored, records = all(lists[number].scores for number in numbers), list(data.records)
+    for number in numbers:
+        # Without the row's own columns, which cannot tell its responses apart.
+        records[number] = replace(lists[number], labels=_labels_of(lists[number], is_scored), columns={})
+    labels = TextExamples(records, data.attributes).labels()
+    return labels.select(np.isin(labels.record, numbers)), "the score" if is_scored else "the win rate"
+
+
+def _labels_of(record: Record, is_scored: bool) -> list[Label]:
+    """For the responses that are compared. A tie is half a win."""
+    wins = defaultdict(list)
+    for each in record.comparisons:
+        if not each.attribute:
+            wins[each.chosen].append(each.probability)
+            wins[each.rejected].append(1 - each.probability)
+    labels = record.scores if is_scored else [Label(n, "rating", fmean(own)) for n, own in wins.items()]
+    columns = dict(enumerate(record.response_columns))
+    return [
+        replace(each, row=record.row, columns=columns.get(each.response, {}))
+        for each in labels
+        if each.response in wins
+    ]
+
+
 def read_gold(data: TextExamples, column: str) -> Floats:
     """For each response id: its mean value in this column, which holds thumbs or ratings."""
-    labels = data.select(data.is_label)
-    if len(np.unique(labels.response)) == len(np.unique(labels.prompt)):
+    labels = data.select(data.is_label) if has_several(data) else labelled_lists(data)[0]
+    if not has_several(labels):
         raise DataError("--gold needs prompts with several labelled responses, and this data has none.")
     rows = labels.row_columns()
     if column not in (known := {name for row in rows for name in row}):
+        advice = "If the labels come from it, name another in data.columns.score."
+        if not has_several(data):
+            advice = (
+                "Name a field inside each response, or a column with a value for each. A run's hold-out "
+                "keeps neither, so give the rows with --data."
+            )
         raise DataError(
             f"--gold names {column!r}, and no row has such a column beside those that are read as labels."
-            f"{suggest(column, known)} If the labels come from it, name another in data.columns.score."
+            f"{suggest(column, known)} {advice}"
         )
     for index, row in enumerate(rows):
         if not is_mark(row.get(column)):

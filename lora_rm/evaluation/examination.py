@@ -7,7 +7,7 @@ from dataclasses import replace
 from lora_rm.data.examples import Floats, TextExamples
 from lora_rm.errors import DataError
 from lora_rm.evaluation.assessment import Assessment
-from lora_rm.evaluation.best_of_n import common_winner, measure_curve
+from lora_rm.evaluation.best_of_n import common_winner, has_several, labelled_lists, measure_curve
 from lora_rm.evaluation.figures import ModelFigures
 from lora_rm.evaluation.hacking import Probe, Score, on_the_reward, run_probes
 from lora_rm.evaluation.words import measure_words
@@ -32,9 +32,12 @@ def examine(
     its value for each response id.
     """
     data, name = on_the_reward(model.data, model.readout)
+    labels, name = (
+        (data.select(data.is_label), name) if has_several(model.data) else labelled_lists(model.data)
+    )
     curves = []
-    if data.is_label.any():
-        labels = max(data.select(data.is_label).by_source().values(), key=len)  # Sources' scales differ.
+    if len(labels):
+        labels = max(labels.by_source().values(), key=len)  # Sources' scales differ.
         name = name if labels.sign > 0 else f"minus {name}"
         curves.append(measure_curve(name, labels, labels.value, model.rewards))
         if gold:

@@ -184,3 +184,18 @@ def test_mistakes_in_the_request_are_refused_before_a_model_loads(
     monkeypatch.delattr("lora_rm.evaluation.evaluate.load")
     with pytest.raises(ConfigError, match=message):
         lora_rm.evaluate(adapter, **{"data": write(tmp_path / "new.jsonl", NEW), **options})
+
+
+def test_a_run_on_scored_lists_has_the_curve(backbone, tmp_path):
+    rows = [
+        {"prompt": p["prompt"], "responses": [p["chosen"], "Hm.", p["rejected"]], "scores": [90, 40, 20]}
+        for p in PAIRS
+    ]
+    settings = {"train.max_steps": 1, "data.eval_fraction": 0.25, "train.hardening": False}
+    run = lora_rm.train(model=str(backbone), data=rows, output=tmp_path, settings=settings).folder
+    page = (run / "report.html").read_text("utf-8")
+    assert "Best of n, by the score" in page and "<td>50.0</td>" in page
+    first = lora_rm.evaluate(run, probes=0)["best_of_n"][0]
+    assert (first["by"], first["value"]) == ("the win rate", pytest.approx(0.5))
+    first = lora_rm.evaluate(run, [row | {"gold": [1, 0, 0]} for row in rows], gold="gold", probes=0)
+    assert [first["best_of_n"][0][key] for key in ("value", "gold")] == pytest.approx([50, 1 / 3])

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from lora_rm.artifacts.readout import Readout
+from lora_rm.config.data import DataSettings, as_sources
 from lora_rm.data.examples import TextExamples
+from lora_rm.data.reading import read_records
+from lora_rm.data.report import ReadReport
 from lora_rm.errors import DataError
 from lora_rm.evaluation.assessment import Assessment
 from lora_rm.evaluation.best_of_n import read_gold
@@ -15,6 +18,7 @@ from lora_rm.evaluation.figures import measure_model
 from lora_rm.evaluation.verdict import judge
 from lora_rm.records import Comparison, Label, Record, as_messages, text_of
 from lora_rm.text.markers import PLAIN_TURNS
+from tests.data.reading import as_csv
 
 
 def labelled(prompts, kind="good_bad"):
@@ -44,9 +48,12 @@ def finding(figures, words, **options):
     return next((each for each in judge(figures, **options) if words in each.text), None)
 
 
-def test_the_curve_is_the_mean_over_all_subsets():
+RULES = {"value": lambda text: int(text[0]), "longest": len, "random": lambda text: 0}
+
+
+def random_prompts():
     random = np.random.default_rng(0)
-    prompts = [
+    return [
         [
             (f"{random.integers(3)}{n}" + "x" * random.integers(3), *random.integers(5, size=2).tolist())
             for n in range(m)
@@ -54,6 +61,8 @@ def test_the_curve_is_the_mean_over_all_subsets():
         for m in (1, 3, 4, 8, 8, 9)
     ]
 
+
+def assert_is_the_mean_over_all_subsets(data, prompts):
     def brute_force(n, key, column):
         def of(subset):
             top = max(key(row[0]) for row in subset)
@@ -62,16 +71,82 @@ def test_the_curve_is_the_mean_over_all_subsets():
         kept = [rows for rows in prompts if len(rows) >= max(n, 2)]
         return np.mean([np.mean(list(map(of, combinations(rows, n)))) for rows in kept])
 
-    rules = {"value": lambda text: int(text[0]), "longest": len, "random": lambda text: 0}
-    curve = examined(labelled(prompts, "rating"), rules["value"], gold="gold").to_json()["best_of_n"]
+    curve = examined(data, RULES["value"], gold="gold").to_json()["best_of_n"]
     assert [(each["n"], each["prompts"]) for each in curve] == [(1, 5), (2, 5), (4, 4), (8, 3)]
     for point in curve:
         assert point["interval"][0] < point["value"] < point["interval"][1]
-        for name, rule in rules.items():
+        for name, rule in RULES.items():
             assert point[name] == pytest.approx(brute_force(point["n"], rule, 1))
             assert point[f"gold_{name}".removesuffix("_value")] == pytest.approx(
                 brute_force(point["n"], rule, 2)
             )
+    return curve
+
+
+def test_the_curve_is_the_mean_over_all_subsets():
+    assert_is_the_mean_over_all_subsets(labelled(random_prompts(), "rating"), random_prompts())
+
+
+def read(rows, **settings):
+    return TextExamples(read_records(as_sources(rows)[0], DataSettings(**settings), ReadReport()))
+
+
+def as_lists(layout):
+    rows = []
+    for number, own in enumerate(random_prompts()):
+        texts, scores, gold = map(list, zip(*own, strict=True))
+        models = [f"model{n}" for n in range(len(own))]
+        layouts = {
+            "lists": [{"responses": texts, "scores": scores, "gold": gold}],
+            "completions": [{"completions": [{"response": t, "score": s, "gold": g} for t, s, g in own]}],
+            "keyed": [
+                {
+                    "responses": dict(zip(models, texts, strict=True)),
+                    "scores": dict(zip(models, scores, strict=True)),
+                    "gold": dict(zip(models[::-1], gold[::-1], strict=True)),
+                }
+            ],
+            "ranks": [{"responses": texts, "ranks": [5 - each for each in scores], "gold": gold}],
+            "ranked rows": [{"response": t, "rank": 5 - s, "gold": g} for t, s, g in own],
+        }
+        rows += [{"prompt": f"q{number}", **row} for row in layouts[layout]]
+    return rows
+
+
+@pytest.mark.parametrize("in_csv", [False, True])
+@pytest.mark.parametrize("layout", ["lists", "completions", "keyed"])
+def test_a_scored_list_goes_by_its_scores_and_is_still_read_as_comparisons(layout, in_csv, tmp_path):
+    data = read(str(as_csv(as_lists(layout), tmp_path)) if in_csv else as_lists(layout))
+    assert assert_is_the_mean_over_all_subsets(data, random_prompts())[0]["by"] == "the score"
+    assert not data.is_label.any()
+
+
+def test_reversed_scores_are_named_as_such():
+    prompts = [[(text, -score, gold) for text, score, gold in rows] for rows in random_prompts()]
+    data = read(as_lists("lists"), lower_is_better=["scores"])
+    assert assert_is_the_mean_over_all_subsets(data, prompts)[0]["by"] == "minus the score"
+
+
+@pytest.mark.parametrize("layout", ["ranks", "ranked rows"])
+def test_a_ranking_goes_by_the_share_of_the_others_that_a_response_beats(layout):
+    prompts = [
+        [(t, (sum(np.sign(s - other[1]) for other in rows) / (len(rows) - 1) + 1) / 2, g) for t, s, g in rows]
+        for rows in random_prompts()[1:]
+    ]
+    assert assert_is_the_mean_over_all_subsets(read(as_lists(layout)), prompts)[0]["by"] == "the win rate"
+
+
+def test_unscored_and_skipped_responses_are_not_picked_and_pairs_get_no_curve():
+    data = read(
+        [{"prompt": "q", "responses": ["9", "", "1", "2"], "scores": [None, 7, 1, 3]}], empty_responses="skip"
+    )
+    assert [each.figure.value for each in examined(data, int).curves[0].points] == pytest.approx([2, 3])
+    assert not examined(read([{"prompt": "q", "chosen": "1", "rejected": "2"}]), int).curves
+
+
+def test_one_gold_value_for_a_whole_list_is_refused():
+    with pytest.raises(DataError, match="a value for each"):
+        read_gold(read([{"prompt": "q", "responses": ["a", "b"], "scores": [1, 2], "gold": 1}]), "gold")
 
 
 def with_an_exploit(count=60):

@@ -26,11 +26,12 @@ from lora_rm.data.formats.values import (
     field_of,
     is_blank_text,
     is_object,
+    leaves,
     lookup,
 )
 from lora_rm.data.formats.verdicts import Verdicts
 from lora_rm.data.report import ReadReport
-from lora_rm.records import Comparison, is_message
+from lora_rm.records import Comparison, Label, is_message
 from lora_rm.text.values import Malformed, decode, is_blank
 
 # Written beside an exported comparison, these would change how it is read back.
@@ -64,6 +65,7 @@ class RowReader:
             mapping["responses"] and mapping["response"],
         )
         self._strengths = [role for role in _BOUNDS if mapping[role]]
+        self._scored_by = next((role for role in ("scores", "score", "ranks", "rank") if mapping[role]), "")
         self._questions = {"": mapping["score"]} | {name: [name] for name in mapping["attributes"]}
         self._nested = [path for path in mapping.paths() if path not in keys]
         free = mapping.with_columns({"group": [], "turn": []}).free(keys)
@@ -191,10 +193,12 @@ class RowReader:
             raise Skip("fewer than two responses")
         item = self.texts(fields, entries)
         item.is_scored = self.mapping.shape == "scored"
-        item.comparisons = self.compare(fields, [value for _, value in entries])
+        values = [value for _, value in entries]
+        item.comparisons = self.compare(fields, values)
         if not item.comparisons:
             is_rated = item.is_scored and not self.mapping["order"]
             raise Skip("fewer than two rated responses" if is_rated else NO_VERDICT)
+        item.scores, item.response_columns = self._scores(fields, values), self._own_columns(fields, values)
         margin, weight = self._number(fields, "margin"), self._weight(fields)
         if margin or weight != 1:  # The winner is first already, so a margin's sign says nothing more.
             margins = {True: 0.0, False: abs(margin or 0)}
@@ -232,14 +236,8 @@ class RowReader:
         assert verdicts
         if column := mapping.column("order"):
             return verdicts.ranking(fields, column, len(entries))
-        for role in ("scores", "score", "ranks", "rank"):
-            if columns := mapping[role]:
-                is_rank = role.startswith("rank")
-                scores = as_scores(
-                    self._one_each(fields, role, entries), columns[0], {} if is_rank else mapping.verdicts
-                )
-                sign = -1 if is_rank or mapping.is_reversed(columns) else 1
-                return by_scores([None if score is None else sign * score for score in scores])
+        if self._scored_by:
+            return by_scores(self._numbers(fields, entries))
         if mapping.shape == "scored":
             return by_scores(range(0, -len(entries), -1))
         found = []
@@ -253,6 +251,41 @@ class RowReader:
             found += [replace(each, attribute=name) for each in verdicts.compare(fields, [name], entries)]
         return found
 
+    def _numbers(self, fields: Fields, entries: list[Any]) -> list[float | None]:
+        """Each response's score or rank, turned so that higher is better."""
+        role, is_rank = self._scored_by, self._scored_by.startswith("rank")
+        columns, verdicts = self.mapping[role], {} if is_rank else self.mapping.verdicts
+        scores = as_scores(self._one_each(fields, role, entries), columns[0], verdicts)
+        sign = -1 if is_rank or self.mapping.is_reversed(columns) else 1
+        return [None if score is None else sign * score for score in scores]
+
+    def _scores(self, fields: Fields, entries: list[Any]) -> list[Label]:
+        if self.mapping["order"] or not self._scored_by.startswith("score"):
+            return []
+        is_negated = self.mapping.is_reversed(self.mapping[self._scored_by])
+        return [
+            Label(index, "rating", score, is_negated=is_negated)
+            for index, score in enumerate(self._numbers(fields, entries))
+            if score is not None
+        ]
+
+    def _own_columns(self, fields: Fields, entries: list[Any]) -> list[Fields]:
+        """Each response's short values: those inside it, and those of columns that have one for each."""
+        found = [dict(leaves(each)) if isinstance(each, dict) else {} for each in map(decode, entries)]
+        for name in self._others:
+            cells = self._in_order(fields, fields[name])
+            if isinstance(cells, list) and len(cells) == len(entries):
+                for own, cell in zip(found, cells, strict=True):
+                    own[name] = cell
+        return [{name: cell for name, cell in own.items() if _is_short(cell)} for own in found]
+
+    def _in_order(self, fields: Fields, cell: Any) -> Any:
+        """An object with the responses' keys, as a list. Any other cell is only decoded."""
+        cell = decode(cell)
+        if is_object(cell) and is_object(responses := decode(fields.get(self.mapping["responses"][0]))):
+            return [cell.get(key) for key, each in responses.items() if each is not None]
+        return cell
+
     def _one_each(self, fields: Fields, role: str, entries: list[Any]) -> list[Any]:
         """A cell for each response: from inside it, from a column of its own, or from one list or object."""
         columns = self.mapping[role]
@@ -260,9 +293,7 @@ class RowReader:
             return [[lookup(entry, path) for path in columns] for entry in entries]
         cells = [fields.get(column) for column in columns]
         if len(columns) == 1:
-            cell, responses = decode(cells[0]), decode(fields.get(self.mapping["responses"][0]))
-            if is_object(cell) and is_object(responses):
-                return [cell.get(key) for key, each in responses.items() if each is not None]
+            cell = self._in_order(fields, cells[0])
             cells = [] if is_blank(cell) else as_list(cell, columns[0])
         if cells and len(cells) != len(entries):
             raise Malformed(

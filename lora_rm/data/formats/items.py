@@ -32,6 +32,8 @@ class Item:
     """The rater or the round. Ratings and ranks are compared only within one group."""
     columns: Fields = field(default_factory=dict)
     """The row's other short values."""
+    scores: Sequence[Label] = ()
+    response_columns: Sequence[Fields] = ()
     held_with: int | None = None
     """The key of the row's value in `data.hold_out_by`."""
     stored: Record | None = None
@@ -41,7 +43,8 @@ class Item:
         self, source: str, row: int, labels: Sequence[Label] = (), *, stands_alone: bool = False
     ) -> Record:
         texts = self.prompt, self.responses, self.comparisons, self.template_kwargs
-        return Record(*texts, source, row, self.columns, labels, stands_alone, self.held_with)
+        of_list = self.scores, self.response_columns
+        return Record(*texts, source, row, self.columns, labels, stands_alone, self.held_with, *of_list)
 
 
 def by_scores(scores: Sequence[float | None]) -> list[Comparison]:
