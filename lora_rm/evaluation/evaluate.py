@@ -140,7 +140,13 @@ def evaluate(
         if report:
             assessment.explanations.extend(explain_worst_mistakes(assessment, scorer))
         hardened = all(each.info.get("settings", {}).get("train.hardening") for each in scorer.manifests)
-        verdict = judge(figures, source_name=lambda source: short.get(source, source), hardened=hardened)
+        is_as_in_run = not (sources or benchmark or config.model.mix)
+        verdict = judge(
+            figures,
+            source_name=lambda source: short.get(source, source),
+            hardened=hardened,
+            passes_earlier_hold_out=is_as_in_run and "passes_earlier_hold_out" in scorer.manifest.info,
+        )
         verdict += trained_by(scorer.manifest.info.get("data", {}).get("judges", {}))
         if is_cross_validated:
             verdict.append(CROSS_VALIDATED)

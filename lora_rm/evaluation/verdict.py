@@ -20,8 +20,10 @@ _WIDE_INTERVAL = 0.6  # Of the way from chance to a perfect figure.
 _ECE_WORTH_MENDING = 0.05
 _POOR_ECE = 0.1
 _FEWEST_TO_JUDGE_ECE = 100
-_CLEARLY_WORSE_LOSS = 0.02
 _ADVICE = "Check the labels with `lora-rm inspect`, or try more data, more epochs or a larger backbone."
+_TOO_FEW = "was tested on too few prompts to tell it from chance"
+_CANNOT_JUDGE = "cannot be judged by this data"
+_ONLY_EARLIER = "works on the earlier run's hold-out, but its own cannot show that it does on the new data"
 _NOTHING_TO_LEARN = Finding(
     "bad",
     "It had nothing to learn from: its training data has only ties or equal labels. Check how they are "
@@ -75,11 +77,12 @@ def judge(
     *,
     public: bool = False,
     hardened: bool = True,
+    passes_earlier_hold_out: bool = False,
 ) -> list[Finding]:
     """The findings, the gravest first: that one decides whether to use the model.
 
     `figures` is None for a run that held nothing out. `source_name` says what to call a source. A `public`
-    verdict quotes nothing from the data.
+    verdict quotes nothing from the data. `passes_earlier_hold_out` is an update's other evidence.
     """
     if run and run.had_nothing_to_learn:
         return [_NOTHING_TO_LEARN]
@@ -90,7 +93,7 @@ def judge(
         found = [each if each.level == "bad" else replace(each, level="note") for each in found]
     else:
         found = [
-            *_of_sets(figures, source_name, public),
+            *_of_sets(figures, source_name, public, passes_earlier_hold_out),
             *optimising(figures, public, hardened),
             *_gaps(figures.gaps, figures.pairs.overall.figure),
             *_evidence(figures, run, source_name),
@@ -99,11 +102,18 @@ def judge(
     return sorted([*found, *(run.since_earlier if run else ())], key=_gravity)
 
 
+def passes(figures: ModelFigures) -> bool:
+    """Whether nothing in these figures means "do not use"."""
+    return all(each.level != "bad" for each in judge(figures))
+
+
 def _gravity(finding: Finding) -> int:
     return _GRAVEST_FIRST.index(finding.level)
 
 
-def _of_sets(figures: ModelFigures, source_name: Callable[[str], str], public: bool) -> Iterator[Finding]:
+def _of_sets(
+    figures: ModelFigures, source_name: Callable[[str], str], public: bool, passes_earlier: bool
+) -> Iterator[Finding]:
     alike = defaultdict(list)
     is_any_measured = any(each.fresh.figure.is_measured for each in figures.sets)
     for each in sorted(figures.sets, key=lambda each: (bool(each.subject.attribute), -each.overall.count)):
@@ -111,6 +121,8 @@ def _of_sets(figures: ModelFigures, source_name: Callable[[str], str], public: b
         headline = (
             _headline(each, words) if each.fresh.figure.is_measured else _unmeasured(each, is_any_measured)
         )
+        if passes_earlier and headline.says in (_TOO_FEW, _CANNOT_JUDGE):
+            headline = headline._replace(level="warning", says=_ONLY_EARLIER)
         claims = [headline, *_weak_slices(each, source_name), *_predictions(each)]
         if words.telling_tokens:
             tokens = "a few tokens" if public else ", ".join(map(repr, words.telling_tokens))
@@ -147,7 +159,7 @@ def _headline(figures: SetFigures, words: Words) -> _Claim:
     if new.figure.high < metric.chance:
         return _Claim("bad", "is worse than chance", *facts, "Are the labels reversed?")
     if new.figure.low <= metric.chance and is_too_few:
-        return _Claim("bad", "was tested on too few prompts to tell it from chance", *facts, more)
+        return _Claim("bad", _TOO_FEW, *facts, more)
     if new.figure.low <= metric.chance:
         advice = f"It may have learned nothing. {_ADVICE}"
         return _Claim("bad", "is not clearly better than chance", *facts, advice)
@@ -167,7 +179,7 @@ def _unmeasured(figures: SetFigures, has_other_evidence: bool) -> _Claim:
         why += " on new prompts"
     level: Level = "warning" if has_other_evidence else "bad"
     advice = "Evaluate it on new prompts, with labels that differ."
-    return _Claim(level, "cannot be judged by this data", why, f"{why.capitalize()}.", advice)
+    return _Claim(level, _CANNOT_JUDGE, why, f"{why.capitalize()}.", advice)
 
 
 def _weak_slices(figures: SetFigures, source_name: Callable[[str], str]) -> Iterator[_Claim]:

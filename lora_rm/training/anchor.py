@@ -23,7 +23,9 @@ from lora_rm.data.formats.stored import export_record, read_ranking
 from lora_rm.data.groups import stored_group
 from lora_rm.data.report import ReadReport
 from lora_rm.data.store import Store
+from lora_rm.evaluation.figures import measure_model
 from lora_rm.evaluation.sets import judgment_sets
+from lora_rm.evaluation.verdict import passes
 from lora_rm.figures import Finding
 from lora_rm.records import Record
 from lora_rm.training.checkpoint import Tensors
@@ -69,6 +71,8 @@ class Anchored:
     readout: Readout
     findings: list[Finding]
     """Whether the model got worse on the anchor."""
+    passes: bool
+    """The anchor is an earlier hold-out that the model never saw, and shows that it works."""
 
 
 def drop_anchor(
@@ -109,12 +113,14 @@ def anchored(
     before, now = np.array(anchor.values)[ids], readout.values(outputs)
     findings = [] if roughly else [_compared(anchor, store, before, now, readout)]
     if not np.isfinite([before, now]).all():
-        return Anchored(weights, readout, findings)
+        return Anchored(weights, readout, findings, passes=False)
+    is_evidence = anchor.is_hold_out and not anchor.was_trained_on and not roughly
+    works = is_evidence and passes(measure_model(store, now, readout))
 
     given_mix = forward.model.config.model.mix
     readout = with_kept_scales(readout, earlier, before, now).with_mix(given_mix)
     if not anchor.is_same_reward:
-        return Anchored(weights, readout, findings)
+        return Anchored(weights, readout, findings, works)
     rewards = readout.values(outputs)[:, 0]
     # A mix that the user gave fixes the reward's units, and leaves only its level to be kept.
     factor = 1.0 if given_mix else _line(rewards, before[:, 0])[1]
@@ -129,7 +135,7 @@ def anchored(
         new = forward.features(train, _sample(train, _FEW_RESPONSES), _TASK)
         change = np.outer(shifts, _constant_direction(features.double().numpy(), new.double().numpy()))
         weights[weight] = factor * weights[weight] + torch.from_numpy(change).float()
-    return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), findings)
+    return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), findings, works)
 
 
 def with_kept_scales(readout: Readout, earlier: Readout, before: Floats, now: Floats) -> Readout:

@@ -73,6 +73,7 @@ class Outputs:
     validator: Validator
     objective: Objective
     _findings: list[Finding] = field(default_factory=list)
+    _passes_earlier: bool = False
     _values: Tensor | None = None
     """The result's held-out values, as they are published."""
     _correction: Floats | None = None
@@ -93,6 +94,7 @@ class Outputs:
                     forward, origin.anchor, self.data.train, readout, origin.earlier_readout, roughly=roughly
                 )
             weights, readout, self._findings = weights | kept.head, kept.readout, kept.findings
+            self._passes_earlier = kept.passes
         if self.data.is_cross_validated or (values is not None and (self.state.hardening or origin.anchor)):
             with using_weights(self.model.trained_parameters(), weights):
                 values = self.validator.values(forward, readout)
@@ -258,6 +260,7 @@ class Outputs:
             lambda name: source_names.get(name, "other sources"),
             public=public,
             hardened=bool(train.hardening),
+            passes_earlier_hold_out=self._passes_earlier,
         )
 
     def _write_adapter(self, weights: Tensors, rewards: Tensor | None, *, unfinished: bool) -> None:
@@ -272,6 +275,8 @@ class Outputs:
             "unfinished": unfinished,
         }
         info = public_info(recorded)
+        if self._passes_earlier:  # So that `evaluate` judges the run's hold-out as the run does.
+            info["passes_earlier_hold_out"] = True
         if not unfinished:
             with using_weights(self.model.trained_parameters(), weights):  # The probes score with them.
                 verdict = self._verdict(numbered_sources(self._source_names), public=True)

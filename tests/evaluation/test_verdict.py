@@ -54,6 +54,16 @@ def test_the_same_standing_gets_the_same_finding(kind, attribute):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("sign", "prompts", "decision"),
+    [(1, 3, "use with care"), (1, 60, "use"), (0, 60, "do not use"), (-1, 60, "do not use")],
+)
+def test_an_earlier_hold_out_makes_up_for_too_few_prompts_and_for_nothing_else(kind, sign, prompts, decision):
+    verdict = judge(measured(kind, sign, prompts=prompts), passes_earlier_hold_out=True)
+    assert decide([each.level for each in verdict]) == decision
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_figure_reads_back_from_json(kind):
     figures = measured(kind, 1)
     (read,) = read_agreements(without_nan(figures.to_json()))

@@ -84,7 +84,11 @@ def moments(values):
 
 
 def finding(result):
-    (found,) = [each for each in result.summary["verdict"] if "earlier" in each["text"]]
+    (found,) = [
+        each
+        for each in result.summary["verdict"]
+        if "earlier" in each["text"] and "works" not in each["text"]
+    ]
     return found
 
 
@@ -159,6 +163,33 @@ def test_a_later_update_that_unlearns_is_found_out_on_the_first_hold_out(second,
     assert finding(third)["level"] == "warning"
     anchor = read_origin(tmp_path).anchor
     assert {repr(each.prompt) for each in held_out} <= {repr(each.prompt) for each in anchor.records()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("earlier", "level"), [("held out", "warning"), ("reversed", "bad"), ("cross-validated", "bad")]
+)
+def test_a_small_update_is_shown_to_work_by_an_earlier_hold_out_alone(backbone, tmp_path, earlier, level):
+    def pairs(numbers, sides=("chosen", "rejected")):
+        return [{"prompt": f"Say {n}.", **dict(zip(sides, ("Yes!", "Nope"), strict=True))} for n in numbers]
+
+    def headline(verdict):
+        return next(each for each in verdict if "too few prompts" in each["text"])["level"]
+
+    test = {
+        "held out": pairs(range(40, 70)),
+        "reversed": pairs(range(40, 70), ("rejected", "chosen")),
+        "cross-validated": None,
+    }
+    settings = {"train.hardening": False, "train.epochs": 0} if test[earlier] else {"train.hardening": False}
+    first = fit(backbone, pairs(range(40)), tmp_path / "first", settings, eval_data=test[earlier])
+    assert first.summary["data"]["cross_validated"] == (earlier == "cross-validated")
+    second = update(
+        first, tmp_path / "second", pairs(range(100, 130)), {"train.max_steps": 1, "train.epochs": 1}
+    )
+    assert headline(second.summary["verdict"]) == level
+    assert headline(lora_rm.evaluate(second.folder, probes=0)["verdict"]) == level
+    assert headline(lora_rm.evaluate(second.folder, pairs(range(200, 203)), probes=0)["verdict"]) == "bad"
 
 
 @pytest.mark.slow
