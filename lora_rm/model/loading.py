@@ -106,7 +106,7 @@ def load_adapter_weights(model: RewardNetwork, folder: str | Path) -> None:
     if manifest:
         if model.config.model.check_base:
             check_base(model.source, manifest.base, folder)
-        if manifest.encoding != now.encoding:
+        if manifest.encoding.digest != now.encoding.digest:
             logger.warning(
                 "%s was trained with another chat template or vocabulary, so its rewards start out "
                 "different. To keep its template, set model.chat_template=%s.",

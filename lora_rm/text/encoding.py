@@ -93,6 +93,8 @@ class EncodingSettings(BaseModel):
     new_tokens: list[str] = []
     digest: str
     """Of the vocabulary and the chat template."""
+    trims: bool = False
+    """White space after a response is dropped."""
 
 
 def cut(ids: Ids, response_start: int, limit: int, *, keep_first: int, keep_last: int) -> tuple[Ids, int]:
@@ -146,11 +148,11 @@ class ConversationEncoder:
 
     @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self.template, self.markers)
+        return Renderer(self.template, self.markers, self.settings.trims)
 
     @cached_property
     def _rendered(self) -> RenderedReader:
-        return RenderedReader(self.tokenizer, self.template, self.markers)
+        return RenderedReader(self.tokenizer, self.template, self.markers, self.settings.trims)
 
     def fingerprint(self) -> str:
         """Changes whenever the same text could give other tokens."""

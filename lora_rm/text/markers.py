@@ -34,6 +34,12 @@ _PREAMBLE_START = (
     "{# lora_rm: turn markers inside a message stay text, and a reply's trailing end tokens are dropped. #}\n"
 )
 _PREAMBLE_END = "{# lora_rm: the model's own template follows. #}\n"
+TRIMMING = """\
+{%- if messages and messages[-1]['role'] == 'assistant' and messages[-1]['content'] is string -%}
+  {%- set messages = messages[:-1] + [dict(messages[-1], content=messages[-1]['content'].rstrip())] -%}
+{%- endif -%}
+"""
+"""In the preamble of a model that never sees the white space after a response."""
 _PREAMBLE = re.compile(f"{re.escape(_PREAMBLE_START)}.*?{re.escape(_PREAMBLE_END)}", re.DOTALL)
 
 # A macro can return only text, so this one leaves its result in `out.value`.
@@ -222,7 +228,7 @@ def without_preamble(source: str) -> str:
     return _PREAMBLE.sub("", source)
 
 
-def preamble_for(template: ChatTemplate, markers: Markers) -> str:
+def preamble_for(template: ChatTemplate, markers: Markers, trims: bool) -> str:
     values = {
         "REPLACEMENTS": " ".join(
             f"| replace({_literal(spelling)}, {_literal(_escaped(spelling))})"
@@ -230,7 +236,7 @@ def preamble_for(template: ChatTemplate, markers: Markers) -> str:
         ),
         "ENDINGS": f"({''.join(f'{_literal(ending)}, ' for ending in markers.endings)})",
     }
-    lines = re.sub("|".join(values), lambda name: values[name[0]], _JINJA_ESCAPE)
+    lines = re.sub("|".join(values), lambda name: values[name[0]], _JINJA_ESCAPE) + (TRIMMING if trims else "")
     response = Outline([{"role": "assistant", "content": "x"}], is_response=True)
     for role in ("developer", "system"):
         prompt = Outline([{"role": each, "content": "x"} for each in (role, "user")], is_response=False)

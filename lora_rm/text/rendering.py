@@ -34,9 +34,9 @@ class _Prompt:
 
 
 class Renderer:
-    def __init__(self, template: ChatTemplate | None, markers: Markers) -> None:
+    def __init__(self, template: ChatTemplate | None, markers: Markers, trims: bool) -> None:
         """Without a template, the prompt and the response are a text pair."""
-        self._template, self._markers = template, markers
+        self._template, self._markers, self._trims = template, markers, trims
         self._search = (
             template.search if template else AdaptationSearch(lambda *given: "\n".join(self._whole(*given)))
         )
@@ -52,6 +52,8 @@ class Renderer:
                 messages, notes = self._normalize(conversation.prompt, "prompt")
                 outline, prompts = Outline(messages, is_response=False), dict[object, _Prompt]()
             response, own_notes = self._normalize(conversation.response, "response")
+            if self._trims and response and response[-1]["role"] == "assistant":
+                response[-1]["content"] = response[-1]["content"].rstrip()
             plan = self._search.find(outline, Outline(response, is_response=True), options)
             response, escaped = self._escaped(plan.apply(response, is_response=True))
             if (prompt := prompts.get(plan.adaptations)) is None:
@@ -161,8 +163,8 @@ def with_prompts(texts: Sequence[str], prompts: Any) -> list[Rendered]:
 
 
 class RenderedReader:
-    def __init__(self, tokenizer: Any, template: ChatTemplate | None, markers: Markers) -> None:
-        self._template, self._markers = template, markers
+    def __init__(self, tokenizer: Any, template: ChatTemplate | None, markers: Markers, trims: bool) -> None:
+        self._template, self._markers, self._trims = template, markers, trims
         self._before_reply = template.before_reply if template else ""
         self._leading = [token for token in (tokenizer.pad_token, tokenizer.bos_token) if token]
         closing = template.closing if template else ""
@@ -198,7 +200,10 @@ class RenderedReader:
             notes |= Note.NO_PROMPT
         if template and not body.startswith(template.opening):
             body = template.opening + body
-        before, marker, _ = body.rpartition(self._before_reply) if self._before_reply else ("", "", "")
+        before, marker, reply = body.rpartition(self._before_reply) if self._before_reply else ("", "", "")
+        if template and self._trims and marker:
+            is_empty = reply.strip() == template.empty_reply.strip()
+            body = before + marker + (template.empty_reply if is_empty else reply.rstrip())
         return ModelText(body + end, before + marker, notes)
 
     def _response_start(self, text: str, prompt: str) -> int | None:

@@ -39,6 +39,8 @@ class ChatTemplate:
         with suppress(DataError):
             end_of_question = self.render(_QUESTION, [], {}).rpartition("Q")[2]
             self.opening_of_reply = self.before_reply.removeprefix(end_of_question) or self.before_reply
+        self.empty_reply = rendered[:end].rpartition(self.before_reply or "Q")[2]
+        """What the template itself writes after `before_reply`, such as a space."""
         self.closing = rendered[end + 1 :]
         self.opening = tokenizer.bos_token if rendered.startswith(tokenizer.bos_token or "\0") else ""
 
