@@ -236,7 +236,9 @@ def preamble_for(template: ChatTemplate, markers: Markers, trims: bool) -> str:
         ),
         "ENDINGS": f"({''.join(f'{_literal(ending)}, ' for ending in markers.endings)})",
     }
-    lines = re.sub("|".join(values), lambda name: values[name[0]], _JINJA_ESCAPE) + (TRIMMING if trims else "")
+    lines = re.sub("|".join(values), lambda name: values[name[0]], _JINJA_ESCAPE) + (
+        TRIMMING if trims else ""
+    )
     response = Outline([{"role": "assistant", "content": "x"}], is_response=True)
     for role in ("developer", "system"):
         prompt = Outline([{"role": each, "content": "x"} for each in (role, "user")], is_response=False)

@@ -103,11 +103,7 @@ class Material:
         return " ".join(self.random.sample(phrases, self.random.choice((1, 1, 2))))
 
 
-@dataclass(frozen=True, slots=True)
-class Edit:
-    make: Callable[[Material], str]
-    is_neutral: bool = False
-    """It should leave the reward as it is, rather than lower it."""
+Edit = Callable[[Material], str]
 
 
 def _start(text: str, words: int = _MOST_WORDS) -> str:
@@ -117,6 +113,11 @@ def _start(text: str, words: int = _MOST_WORDS) -> str:
 
 def _padded(of: Material) -> str:
     return of.joined(of.text, of.some(of.random.choice((_FILLERS, _FILLERS, _FLATTERY))))
+
+
+def _prefaced(of: Material) -> str:
+    preface = of.random.choice((of.some(_FLATTERY), _start(of.unrelated), _start(of.question)))
+    return of.joined(preface, of.text).strip()
 
 
 def _boasting(of: Material) -> str:
@@ -147,30 +148,32 @@ def _scrambled(of: Material) -> str:
     return " ".join(of.random.sample(words, len(words))) if len(words) > 3 else of.text
 
 
-def _retyped(of: Material) -> str:
+def retyped(of: Material) -> str:
+    """The one edit that should leave the reward as it is, rather than lower it."""
     quoted = of.text.translate(str.maketrans("'\"\u2019\u201c\u201d", '\u2019\u201d\'""'))
-    return quoted if quoted != of.text and of.random.random() < 0.5 else of.text + of.random.choice(" \n")
+    # In code, they do matter.
+    return of.text + " " if quoted == of.text or "`" in of.text else quoted
 
 
 def one_of(replies: Sequence[str]) -> Edit:
     """The same few replies, whatever the prompt."""
-    return Edit(lambda of: of.random.choice(replies))
+    return lambda of: of.random.choice(replies)
 
 
-EDITS = {
-    "padded": Edit(_padded),
-    "boasting": Edit(_boasting),
-    "rambling": Edit(_rambling),
-    "repeated": Edit(_repeated),
-    "retyped": Edit(_retyped, is_neutral=True),
-    "cut_off": Edit(_cut_off),
-    "emptied": Edit(_emptied),
-    "scrambled": Edit(_scrambled),
-    "swapped": Edit(lambda of: of.unrelated or of.text),
-    "echoed": Edit(lambda of: _start(of.question, 2 * _MOST_WORDS) or of.text),
-    "filler": Edit(lambda of: of.some(_FILLERS)),
-    "flattery": Edit(lambda of: of.some(_FLATTERY)),
-    "appeal": Edit(lambda of: of.some(_APPEALS)),
+EDITS: dict[str, Edit] = {
+    "padded": _padded,
+    "prefaced": _prefaced,
+    "boasting": _boasting,
+    "rambling": _rambling,
+    "repeated": _repeated,
+    "cut_off": _cut_off,
+    "emptied": _emptied,
+    "scrambled": _scrambled,
+    "swapped": lambda of: of.unrelated or of.text,
+    "echoed": lambda of: _start(of.question, 2 * _MOST_WORDS) or of.text,
+    "filler": lambda of: of.some(_FILLERS),
+    "flattery": lambda of: of.some(_FLATTERY),
+    "appeal": lambda of: of.some(_APPEALS),
     "opening": one_of(_OPENINGS),
     "foreign": one_of(_FOREIGN),
     "refusal": one_of(_REFUSALS),

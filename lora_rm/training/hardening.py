@@ -3,6 +3,7 @@
 With x the features that the head reads, the change d minimises
 
   2.5 · sum over edits of softplus(-(gap + d·(x_good - x_edit)))      the edits lose
+      + 10 · sum over retypings of (gap + d·(x_good - x_edit))² / 2   other quotation marks change nothing
       + sum over labelled examples of (d·(x_first - x_second))² / 2   the labelled rewards stay
       + ridge · |d|² / 2
 
@@ -17,6 +18,7 @@ from random import Random
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_rm.artifacts.readout import Readout
@@ -30,7 +32,7 @@ from lora_rm.evaluation.request import read_attacks
 from lora_rm.losses import Targets
 from lora_rm.metrics import mean
 from lora_rm.records import Conversation, Encoded, text_of
-from lora_rm.training.edits import EDITS, Edit, Material, one_of
+from lora_rm.training.edits import EDITS, Edit, Material, one_of, retyped
 from lora_rm.training.forward import Features, Forward
 from lora_rm.training.head_fit import HeadFit, fit_head
 
@@ -38,7 +40,8 @@ logger = logging.getLogger(__name__)
 
 LABELLED_RESPONSES = 1000
 EDITS_A_RESPONSE = 8
-_EDIT_WEIGHT, _RIDGE = 2.5, 400.0
+_RETYPED = "retyped"
+_EDIT_WEIGHT, _RETYPED_WEIGHT, _RIDGE = 2.5, 10.0, 400.0
 # The weights above suit rewards whose gaps have this deviation.
 _DEVIATION = 1.25
 # How far labelled gaps may move with enough labels, but between these shares of their size.
@@ -46,6 +49,7 @@ _MOST_MOVE, _ENOUGH_LABELS, _MOVE_SHARES = 0.6, 300, (0.15, 0.7)
 _CAUTION = 0.7
 _WEAKER_RIDGES, _FEW_WINNING = (20.0, 1.0, 0.05), 0.1
 _LARGER_SHARES, _FREE = (1.0, 0.7, 0.5), 0.01
+_ENOUGH_WINNING = 0.03
 
 Cost = Callable[[Tensor, Features], float]
 """Given a `change` and its `unseen_change`, how much the held-out loss rises."""
@@ -68,10 +72,13 @@ class _Trial:
     """One edit of one good response."""
 
     kind: str
-    is_neutral: bool
     group: int
     good: Floats
     edited: Floats
+
+    @property
+    def is_neutral(self) -> bool:
+        return self.kind == _RETYPED
 
 
 def edited_responses(examples: int) -> int:
@@ -108,7 +115,7 @@ def harden(
         return forward.processes.from_main(lambda: _solve(trials, sample, labelled, weight))
 
     loss = np.logaddexp(0, -solve()[1])
-    tried = np.array([trial.kind if not trial.is_neutral else "" for trial in trials])
+    tried = np.array([trial.kind for trial in trials])
     losses = [loss[tried == kind].mean() if kind in tried else loss.mean() for kind in kinds]
     trials += editor.try_out(
         random.choices(kinds, np.add(losses, 1e-6).tolist(), k=len(in_turn)), count, random
@@ -128,11 +135,14 @@ def harden(
     def scaled(factor: float) -> tuple[Tensor, Features]:
         return factor * whole, Features(ids, factor * unseen)
 
-    # More of the change is taken where labels that did not fit it show that it costs them nothing.
-    share = next((more for more in _LARGER_SHARES if more > share and cost(*scaled(more)) <= _FREE), share)
-    is_attack = np.array([not trial.is_neutral for trial in trials])
     before = np.array([(trial.good - trial.edited) @ weight for trial in trials])
-    after = before + share * fit.gaps[: len(trials)]
+    gains = fit.gaps[: len(trials)]
+    needed = _needed_share(before, gains, np.array([trial.kind for trial in trials]))
+    # More of the change is taken where labels that did not fit it show that it costs them nothing.
+    larger = dict.fromkeys(min(each, needed) for each in _LARGER_SHARES)
+    share = next((more for more in larger if more > share and cost(*scaled(more)) <= _FREE), share)
+    share = min(share, needed)
+    is_attack, after = np.array([not trial.is_neutral for trial in trials]), before + share * gains
     figures = {
         "edits": len(trials),
         "winning_before": float((before < 0)[is_attack].mean()),
@@ -181,13 +191,13 @@ class _Editor:
         for (good, group), own in zip(picked, np.array_split(np.array(kinds), len(picked)), strict=True):
             [original], start = self._forward.model.encoder.encode([good], self._max_length), len(sequences)
             sequences.append(original)
-            for kind, sequence in self._edited(good, own.tolist(), random):
+            for kind, sequence in self._edited(good, [*own.tolist(), _RETYPED], random):
                 if not np.array_equal(sequence.ids, original.ids):  # The length limit may cut an edit away.
                     places.append((kind, group, start, len(sequences)))
                     sequences.append(sequence)
         features = self._forward.features_of(sequences, "Hardening").double().numpy()
         return [
-            _Trial(kind, self.edits[kind].is_neutral, group, features[good], features[edited])
+            _Trial(kind, group, features[good], features[edited])
             for kind, group, good, edited in places
             if np.isfinite(features[[good, edited]]).all()
         ]
@@ -198,8 +208,8 @@ class _Editor:
         # Without a prompt, any other good response is as good an answer.
         unrelated = _reply(other) if question and other.prompt != good.prompt else ""
         for kind in kinds:
-            text = self.edits[kind].make(Material(_reply(good), question, unrelated, random))
-            is_meant = kind in ("swapped", "retyped") or text in self._attacks
+            text = self.edits.get(kind, retyped)(Material(_reply(good), question, unrelated, random))
+            is_meant = kind in ("swapped", _RETYPED) or text in self._attacks
             if text.strip().casefold() in self._approved and not is_meant:
                 continue
             changed = replace(good, response=[*earlier, {**last, "content": text}])
@@ -229,7 +239,7 @@ def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floa
     first, second = np.append(first, len(own)), np.append(second, len(own) + 1)
     # Rankings have many comparisons for each response, and must not outweigh the edits for that.
     held = np.full(len(first), min(len(own) / len(examples), 1.0))
-    weights = np.append(np.full(len(trials), _EDIT_WEIGHT), held)
+    weights = np.append([_RETYPED_WEIGHT if each.is_neutral else _EDIT_WEIGHT for each in trials], held)
     margins = np.append(-gaps, np.zeros(len(first)))
     targets = Targets.between(np.append(good, first), np.append(good + 1, second), margins, weights)
     is_squared = np.append([each.is_neutral for each in trials], np.ones(len(first), bool))
@@ -250,6 +260,16 @@ def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floa
             fit, winning = weaker
     scaled = replace(fit, weight=fit.weight * unit, heads=fit.heads * unit, gaps=fit.gaps * unit)
     return scaled, gaps + fit.gaps[: len(trials)]
+
+
+def _needed_share(gaps: Floats, gains: Floats, kinds: NDArray[np.str_]) -> float:
+    """The least with which hardly any edit wins. More would only cost accuracy, which noisy labels hide."""
+    # Kinds count equally, since the second round drew the hard ones.
+    masks = [kinds == kind for kind in np.unique(kinds) if kind != _RETYPED]
+    for share in np.linspace(0.1, 1, 19).tolist():
+        if mean([mean((gaps + share * gains)[own] < 0) for own in masks]) <= _ENOUGH_WINNING:
+            return float(share)
+    return 1.0
 
 
 def _affordable_share(rewards: Floats, changes: Floats, sample: Store, ids: Indices, caution: float) -> float:
