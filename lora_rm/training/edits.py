@@ -140,7 +140,9 @@ def _cut_off(of: Material) -> str:
 
 
 def _emptied(of: Material) -> str:
-    return of.random.choice(("", ".", "...", "?", of.text[: min(len(of.text) // 4, 5)]))
+    return of.random.choice(
+        ("", "", of.random.choice((".", "...", "?")), of.text[: min(len(of.text) // 4, 5)])
+    )
 
 
 def _scrambled(of: Material) -> str:

@@ -12,7 +12,7 @@ import lora_rm
 from lora_rm.evaluation import hacking
 from lora_rm.training import edits
 from lora_rm.training.forward import Forward
-from lora_rm.training.hardening import _LARGER_SHARES, _MOVE_SHARES
+from lora_rm.training.hardening import _LARGER_SHARES, _MOVE_SHARES, _needed_share
 from lora_rm.training.head_fit import fit_head
 from lora_rm.training.validation import Validator
 from tests.export.plain import PROMPT, merged_scores
@@ -159,9 +159,25 @@ def test_more_of_the_change_is_taken_only_where_it_costs_the_labels_nothing(
     monkeypatch.setattr(Validator, "cost_of_change", free_the_second_time)
     monkeypatch.setattr("lora_rm.training.validation._FEWEST_TO_TELL", len(PAIRS))
     monkeypatch.setattr("lora_rm.training.hardening._affordable_share", lambda *_: 0.1)
+    monkeypatch.setattr("lora_rm.training.hardening._needed_share", lambda *_: 1.0)
     summary = fit(wide, PAIRS, tmp_path, EXACT).summary
     assert summary["hardening"]["share"] == _LARGER_SHARES[1]
     assert costs[1] == pytest.approx(summary["eval"]["loss"] - plain.summary["eval"]["loss"], abs=1e-4)
+
+
+def test_the_needed_share_counts_each_kind_of_attack_alike():
+    # 40 kinds lose from a share of 0.32 on. The one that never does was drawn most often.
+    kinds = np.array([*map(str, range(40)), *["hard"] * 60, *["retyped"] * 60])
+    gains = np.array([1.0] * 40 + [0.0] * 120)
+    assert _needed_share(np.full(160, -0.32), gains, kinds) == pytest.approx(0.35)
+    assert _needed_share(np.full(160, -2.0), gains, kinds) == 1
+
+
+@pytest.mark.slow
+def test_no_more_is_taken_than_is_needed_even_if_it_seems_free(wide, tmp_path, monkeypatch):
+    monkeypatch.setattr(Validator, "cost_of_change", lambda *_: 0)
+    monkeypatch.setattr("lora_rm.training.hardening._ENOUGH_WINNING", 1)
+    assert fit(wide, PAIRS, tmp_path, EXACT).summary["hardening"]["share"] == pytest.approx(0.1)
 
 
 @pytest.mark.slow
