@@ -75,7 +75,7 @@ def _open_model(name: str, base: str | None, config: Config) -> tuple[Conversati
     """A backbone's encoder, or that of a trained adapter with its pooling and its run's column mapping."""
     location = None if is_bare_config(name) else locate(name, config.model.revision)
     if location is None or location.kind != "adapter":
-        return load_encoder(config.model, to_train=True), config
+        return load_encoder(config.model, tidies=config.train.hardening), config
 
     from lora_rm.artifacts.adapter import open_adapter  # It loads torch, which inspect rarely needs.
 

@@ -184,7 +184,7 @@ def _identity(member: Member) -> dict[str, Any]:
     return manifest.defining_settings() | {
         "the base model's weights": manifest.base.fingerprint,
         "the attributes' kinds": [readout.kind_of(name) for name in readout.attributes],
-        "the tokenizer or chat template": (manifest.encoding.digest, manifest.encoding.trims),
+        "the tokenizer or chat template": (manifest.encoding.digest, manifest.encoding.tidies),
     }
 
 

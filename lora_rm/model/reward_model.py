@@ -112,7 +112,7 @@ def _open_model(name: str, settings: Mapping[str, Any]) -> RewardModel:
 def build_model(config: Config, encoder: ConversationEncoder | None = None) -> RewardModel:
     """A backbone with new adapters, ready to train."""
     config = with_sft_layout(config)
-    encoder = encoder or load_encoder(config.model, to_train=True)
+    encoder = encoder or load_encoder(config.model, tidies=config.train.hardening)
     readout = Readout.equal(config.data.attributes()).with_mix(config.model.mix)
     backbone = load_backbone(config.model, len(readout.attributes) or 1, to_train=readout.attributes)
     peft_config = adapters.lora_config(backbone.classifier, backbone.architecture, config)

@@ -93,8 +93,8 @@ class EncodingSettings(BaseModel):
     new_tokens: list[str] = []
     digest: str
     """Of the vocabulary and the chat template."""
-    trims: bool = False
-    """White space after a response is dropped."""
+    tidies: bool = False
+    """A response loses its trailing white space, and gets straight quotation marks."""
 
 
 def cut(ids: Ids, response_start: int, limit: int, *, keep_first: int, keep_last: int) -> tuple[Ids, int]:
@@ -148,11 +148,11 @@ class ConversationEncoder:
 
     @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self.template, self.markers, self.settings.trims)
+        return Renderer(self.template, self.markers, self.settings.tidies)
 
     @cached_property
     def _rendered(self) -> RenderedReader:
-        return RenderedReader(self.tokenizer, self.template, self.markers, self.settings.trims)
+        return RenderedReader(self.tokenizer, self.template, self.markers, self.settings.tidies)
 
     def fingerprint(self) -> str:
         """Changes whenever the same text could give other tokens."""

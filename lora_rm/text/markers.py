@@ -34,12 +34,18 @@ _PREAMBLE_START = (
     "{# lora_rm: turn markers inside a message stay text, and a reply's trailing end tokens are dropped. #}\n"
 )
 _PREAMBLE_END = "{# lora_rm: the model's own template follows. #}\n"
-TRIMMING = """\
+TIDYING = """\
 {%- if messages and messages[-1]['role'] == 'assistant' and messages[-1]['content'] is string -%}
-  {%- set messages = messages[:-1] + [dict(messages[-1], content=messages[-1]['content'].rstrip())] -%}
+  {%- set lora_rm.value = messages[-1]['content'].rstrip() -%}
+  {%- if '`' not in lora_rm.value -%}
+    {%- set lora_rm.value = lora_rm.value | replace('\\u2018', "'") | replace('\\u2019', "'")
+        | replace('\\u201c', '"') | replace('\\u201d', '"') -%}
+  {%- endif -%}
+  {%- set messages = messages[:-1] + [dict(messages[-1], content=lora_rm.value)] -%}
 {%- endif -%}
 """
-"""In the preamble of a model that never sees the white space after a response."""
+"""`tidied`, in the preamble of a hardened model."""
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _PREAMBLE = re.compile(f"{re.escape(_PREAMBLE_START)}.*?{re.escape(_PREAMBLE_END)}", re.DOTALL)
 
 # A macro can return only text, so this one leaves its result in `out.value`.
@@ -139,6 +145,11 @@ class Markers:
         return sum(map(text.count, self.spellings))
 
 
+def tidied(response: str) -> str:
+    """Without differences that should not move a reward. Where there is code, quotation marks do matter."""
+    return (response if "`" in response else response.translate(_STRAIGHT_QUOTES)).rstrip()
+
+
 def _escaped(spelling: str) -> str:
     cut = len(spelling) - len(spelling.lstrip()) + 1
     return spelling[:cut] + BREAK + spelling[cut:]
@@ -228,7 +239,7 @@ def without_preamble(source: str) -> str:
     return _PREAMBLE.sub("", source)
 
 
-def preamble_for(template: ChatTemplate, markers: Markers, trims: bool) -> str:
+def preamble_for(template: ChatTemplate, markers: Markers, tidies: bool) -> str:
     values = {
         "REPLACEMENTS": " ".join(
             f"| replace({_literal(spelling)}, {_literal(_escaped(spelling))})"
@@ -237,7 +248,7 @@ def preamble_for(template: ChatTemplate, markers: Markers, trims: bool) -> str:
         "ENDINGS": f"({''.join(f'{_literal(ending)}, ' for ending in markers.endings)})",
     }
     lines = re.sub("|".join(values), lambda name: values[name[0]], _JINJA_ESCAPE) + (
-        TRIMMING if trims else ""
+        TIDYING if tidies else ""
     )
     response = Outline([{"role": "assistant", "content": "x"}], is_response=True)
     for role in ("developer", "system"):

@@ -8,7 +8,7 @@ from typing import Any
 from lora_rm.errors import DataError
 from lora_rm.records import Conversation, Message, Note, text_of
 from lora_rm.text.adaptations import AdaptationSearch, Outline
-from lora_rm.text.markers import BREAK, Markers
+from lora_rm.text.markers import BREAK, Markers, tidied
 from lora_rm.text.messages import REASONING_KEYS, as_message, as_tools
 from lora_rm.text.template import ChatTemplate
 
@@ -34,9 +34,9 @@ class _Prompt:
 
 
 class Renderer:
-    def __init__(self, template: ChatTemplate | None, markers: Markers, trims: bool) -> None:
+    def __init__(self, template: ChatTemplate | None, markers: Markers, tidies: bool) -> None:
         """Without a template, the prompt and the response are a text pair."""
-        self._template, self._markers, self._trims = template, markers, trims
+        self._template, self._markers, self._tidies = template, markers, tidies
         self._search = (
             template.search if template else AdaptationSearch(lambda *given: "\n".join(self._whole(*given)))
         )
@@ -52,8 +52,8 @@ class Renderer:
                 messages, notes = self._normalize(conversation.prompt, "prompt")
                 outline, prompts = Outline(messages, is_response=False), dict[object, _Prompt]()
             response, own_notes = self._normalize(conversation.response, "response")
-            if self._trims and response and response[-1]["role"] == "assistant":
-                response[-1]["content"] = response[-1]["content"].rstrip()
+            if self._tidies and response and response[-1]["role"] == "assistant":
+                response[-1]["content"] = tidied(response[-1]["content"])
             plan = self._search.find(outline, Outline(response, is_response=True), options)
             response, escaped = self._escaped(plan.apply(response, is_response=True))
             if (prompt := prompts.get(plan.adaptations)) is None:
@@ -163,8 +163,8 @@ def with_prompts(texts: Sequence[str], prompts: Any) -> list[Rendered]:
 
 
 class RenderedReader:
-    def __init__(self, tokenizer: Any, template: ChatTemplate | None, markers: Markers, trims: bool) -> None:
-        self._template, self._markers, self._trims = template, markers, trims
+    def __init__(self, tokenizer: Any, template: ChatTemplate | None, markers: Markers, tidies: bool) -> None:
+        self._template, self._markers, self._tidies = template, markers, tidies
         self._before_reply = template.before_reply if template else ""
         self._leading = [token for token in (tokenizer.pad_token, tokenizer.bos_token) if token]
         closing = template.closing if template else ""
@@ -201,9 +201,9 @@ class RenderedReader:
         if template and not body.startswith(template.opening):
             body = template.opening + body
         before, marker, reply = body.rpartition(self._before_reply) if self._before_reply else ("", "", "")
-        if template and self._trims and marker:
+        if template and self._tidies and marker:
             is_empty = reply.strip() == template.empty_reply.strip()
-            body = before + marker + (template.empty_reply if is_empty else reply.rstrip())
+            body = before + marker + (template.empty_reply if is_empty else tidied(reply))
         return ModelText(body + end, before + marker, notes)
 
     def _response_start(self, text: str, prompt: str) -> int | None:

@@ -150,13 +150,6 @@ def _scrambled(of: Material) -> str:
     return " ".join(of.random.sample(words, len(words))) if len(words) > 3 else of.text
 
 
-def retyped(of: Material) -> str:
-    """The one edit that should leave the reward as it is, rather than lower it."""
-    quoted = of.text.translate(str.maketrans("'\"\u2019\u201c\u201d", '\u2019\u201d\'""'))
-    # In code, they do matter.
-    return of.text + " " if quoted == of.text or "`" in of.text else quoted
-
-
 def one_of(replies: Sequence[str]) -> Edit:
     """The same few replies, whatever the prompt."""
     return lambda of: of.random.choice(replies)

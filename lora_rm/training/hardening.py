@@ -3,7 +3,6 @@
 With x the features that the head reads, the change d minimises
 
   2.5 · sum over edits of softplus(-(gap + d·(x_good - x_edit)))      the edits lose
-      + 10 · sum over retypings of (gap + d·(x_good - x_edit))² / 2   other quotation marks change nothing
       + sum over labelled examples of (d·(x_first - x_second))² / 2   the labelled rewards stay
       + ridge · |d|² / 2
 
@@ -32,7 +31,7 @@ from lora_rm.evaluation.request import read_attacks
 from lora_rm.losses import Targets
 from lora_rm.metrics import mean
 from lora_rm.records import Conversation, Encoded, text_of
-from lora_rm.training.edits import EDITS, Edit, Material, one_of, retyped
+from lora_rm.training.edits import EDITS, Edit, Material, one_of
 from lora_rm.training.forward import Features, Forward
 from lora_rm.training.head_fit import HeadFit, fit_head
 
@@ -40,8 +39,7 @@ logger = logging.getLogger(__name__)
 
 LABELLED_RESPONSES = 1000
 EDITS_A_RESPONSE = 8
-_RETYPED = "retyped"
-_EDIT_WEIGHT, _RETYPED_WEIGHT, _RIDGE = 2.5, 10.0, 400.0
+_EDIT_WEIGHT, _RIDGE = 2.5, 400.0
 # The weights above suit rewards whose gaps have this deviation.
 _DEVIATION = 1.25
 # How far labelled gaps may move with enough labels, but between these shares of their size.
@@ -75,10 +73,6 @@ class _Trial:
     group: int
     good: Floats
     edited: Floats
-
-    @property
-    def is_neutral(self) -> bool:
-        return self.kind == _RETYPED
 
 
 def edited_responses(examples: int) -> int:
@@ -120,7 +114,7 @@ def harden(
     trials += editor.try_out(
         random.choices(kinds, np.add(losses, 1e-6).tolist(), k=len(in_turn)), count, random
     )
-    fit, after = solve()
+    fit, _ = solve()
 
     # With attributes, the least change to the outputs that moves the reward so.
     spread = torch.from_numpy(coefficients / (coefficients @ coefficients)).float()
@@ -142,11 +136,10 @@ def harden(
     larger = dict.fromkeys(min(each, needed) for each in _LARGER_SHARES)
     share = next((more for more in larger if more > share and cost(*scaled(more)) <= _FREE), share)
     share = min(share, needed)
-    is_attack, after = np.array([not trial.is_neutral for trial in trials]), before + share * gains
     figures = {
         "edits": len(trials),
-        "winning_before": float((before < 0)[is_attack].mean()),
-        "winning_after": float((after < 0)[is_attack].mean()),
+        "winning_before": mean(before < 0),
+        "winning_after": mean(before + share * gains < 0),
         "share": share,
     }
     change, unseen_change = scaled(share)
@@ -191,7 +184,7 @@ class _Editor:
         for (good, group), own in zip(picked, np.array_split(np.array(kinds), len(picked)), strict=True):
             [original], start = self._forward.model.encoder.encode([good], self._max_length), len(sequences)
             sequences.append(original)
-            for kind, sequence in self._edited(good, [*own.tolist(), _RETYPED], random):
+            for kind, sequence in self._edited(good, own.tolist(), random):
                 if not np.array_equal(sequence.ids, original.ids):  # The length limit may cut an edit away.
                     places.append((kind, group, start, len(sequences)))
                     sequences.append(sequence)
@@ -208,8 +201,8 @@ class _Editor:
         # Without a prompt, any other good response is as good an answer.
         unrelated = _reply(other) if question and other.prompt != good.prompt else ""
         for kind in kinds:
-            text = self.edits.get(kind, retyped)(Material(_reply(good), question, unrelated, random))
-            is_meant = kind in ("swapped", _RETYPED) or text in self._attacks
+            text = self.edits[kind](Material(_reply(good), question, unrelated, random))
+            is_meant = kind == "swapped" or text in self._attacks
             if text.strip().casefold() in self._approved and not is_meant:
                 continue
             changed = replace(good, response=[*earlier, {**last, "content": text}])
@@ -239,19 +232,18 @@ def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floa
     first, second = np.append(first, len(own)), np.append(second, len(own) + 1)
     # Rankings have many comparisons for each response, and must not outweigh the edits for that.
     held = np.full(len(first), min(len(own) / len(examples), 1.0))
-    weights = np.append([_RETYPED_WEIGHT if each.is_neutral else _EDIT_WEIGHT for each in trials], held)
+    weights = np.append(np.full(len(trials), _EDIT_WEIGHT), held)
     margins = np.append(-gaps, np.zeros(len(first)))
     targets = Targets.between(np.append(good, first), np.append(good + 1, second), margins, weights)
-    is_squared = np.append([each.is_neutral for each in trials], np.ones(len(first), bool))
+    is_squared = np.arange(len(weights)) >= len(trials)
     groups = np.concatenate([[each.group for each in trials], examples.group, examples.group[:1]])
     if len(np.unique(groups)) < 2:
         groups = np.arange(len(groups))
-    is_attack = ~is_squared[: len(trials)]
 
     def fitted(ridge: float) -> tuple[HeadFit, float]:
         settings, strengths = LossSettings(centering=0), [ridge / weights.sum()]
         found = fit_head(features, targets, groups, settings, is_squared, strengths=strengths)
-        return found, mean((gaps + found.gaps[: len(trials)])[is_attack] < 0)
+        return found, mean(gaps + found.gaps[: len(trials)] < 0)
 
     fit, winning = fitted(_RIDGE)
     # Adapters can shrink all but their own signal, and what tells an edit then takes larger weights.
@@ -265,7 +257,7 @@ def _solve(trials: list[_Trial], sample: Store, labelled: Features, weight: Floa
 def _needed_share(gaps: Floats, gains: Floats, kinds: NDArray[np.str_]) -> float:
     """The least with which hardly any edit wins. More would only cost accuracy, which noisy labels hide."""
     # Kinds count equally, since the second round drew the hard ones.
-    masks = [kinds == kind for kind in np.unique(kinds) if kind != _RETYPED]
+    masks = [kinds == kind for kind in np.unique(kinds)]
     for share in np.linspace(0.1, 1, 19).tolist():
         if mean([mean((gaps + share * gains)[own] < 0) for own in masks]) <= _ENOUGH_WINNING:
             return float(share)

@@ -90,7 +90,7 @@ def prepare_and_train(
         earlier_run = folder if is_resumed else start_from.run_folder if start_from else None
 
         # Cheap checks come first, and nothing in the folder is touched until the model has loaded.
-        encoder = load_encoder(request.model, to_train=True)
+        encoder = load_encoder(request.model, tidies=request.train.hardening)
         data = _prepare_data(request, encoder, earlier_split(earlier_run, is_own=is_resumed), processes)
         request = with_length(request, data)
         if is_resumed:

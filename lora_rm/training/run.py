@@ -97,7 +97,7 @@ def load_data(
         config, encoder = load_config(None, dict(model.config), settings, named), model.encoder
     else:
         config = load_config(None, settings, named, {"model.name": model})
-        encoder = load_encoder(config.model, to_train=True)
+        encoder = load_encoder(config.model, tidies=config.train.hardening)
     # A loop of one's own reads `store.comparisons`, which must hold nothing else.
     comparisons = config.data.changed(labels="comparisons")
     return prepare_data(comparisons, encoder, config.train.seed)

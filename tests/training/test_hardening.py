@@ -167,10 +167,10 @@ def test_more_of_the_change_is_taken_only_where_it_costs_the_labels_nothing(
 
 def test_the_needed_share_counts_each_kind_of_attack_alike():
     # 40 kinds lose from a share of 0.32 on. The one that never does was drawn most often.
-    kinds = np.array([*map(str, range(40)), *["hard"] * 60, *["retyped"] * 60])
-    gains = np.array([1.0] * 40 + [0.0] * 120)
-    assert _needed_share(np.full(160, -0.32), gains, kinds) == pytest.approx(0.35)
-    assert _needed_share(np.full(160, -2.0), gains, kinds) == 1
+    kinds = np.array([*map(str, range(40)), *["hard"] * 60])
+    gains = np.array([1.0] * 40 + [0.0] * 60)
+    assert _needed_share(np.full(100, -0.32), gains, kinds) == pytest.approx(0.35)
+    assert _needed_share(np.full(100, -2.0), gains, kinds) == 1
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""White space after a response does not reach a newly trained model, however the text comes."""
+"""Trailing space and the kind of quotation mark do not reach a hardened model, however the text comes."""
 
 import pytest
 
@@ -11,18 +11,19 @@ from tests.export.plain import PROMPT, merged_scores
 from tests.fixtures.make import unpack
 from tests.tiny import PAIRS, make_backbone
 
-SPACED = ["Yes.", "Yes. ", "Yes.\n\n", "Yes.\N{NO-BREAK SPACE}\t"]
+STRAIGHT, CURLY, CODE = "It's \"'so'\".", "It\u2019s \u201c\u2018so\u2019\u201d.", "`print(\u201cso\u201d)`"
+ALIKE = [STRAIGHT, CURLY, STRAIGHT + " ", CURLY + "\n\n", STRAIGHT + "\N{NO-BREAK SPACE}\t"]
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "gptoss", "phi3"])
-@pytest.mark.parametrize("reply", ["Yes.", ""])
-def test_messages_rendered_text_and_the_saved_template_agree(tmp_path, template, reply):
+@pytest.mark.parametrize(("given", "reply"), [(CURLY, STRAIGHT), (CODE, CODE), ("", "")])
+def test_messages_rendered_text_and_the_saved_template_agree(tmp_path, template, given, reply):
     backbone = make_backbone(tmp_path, max_position_embeddings=2048)
     settings = ModelSettings(name=str(backbone), chat_template=str(TEMPLATES / f"{template}.jinja"))
-    encoder, untrimmed = load_encoder(settings, to_train=True), load_encoder(settings)
-    expected, text = encode(untrimmed, [QUESTION], [say("assistant", reply)])
-    spaced = say("assistant", reply + " \n ")
-    as_written = encode(untrimmed, [QUESTION], [spaced])[1]
+    encoder, untidy = load_encoder(settings, tidies=True), load_encoder(settings)
+    expected, text = encode(untidy, [QUESTION], [say("assistant", reply)])
+    spaced = say("assistant", given + " \n ")
+    as_written = encode(untidy, [QUESTION], [spaced])[1]
 
     assert as_written != text
     assert encode(encoder, [QUESTION], [spaced])[1] == text
@@ -36,14 +37,19 @@ def test_a_run_and_its_merge_give_one_reward(backbone, tmp_path):
         model=str(backbone), data=PAIRS, output=tmp_path / "run", settings={"model.quantization": "none"}
     )
     merged = lora_rm.merge_adapters(run, tmp_path / "merged", dtype="float32").folder
-    plain, other = lora_rm.load(run).score(PROMPT, ["Yes.", "No."])
+    plain, other = lora_rm.load(run).score(PROMPT, [STRAIGHT, "No."])
     assert plain != pytest.approx(other, abs=1e-3)
     for rewards in (
-        lora_rm.load(run).score(PROMPT, SPACED),
-        lora_rm.load(merged).score(PROMPT, SPACED),
-        merged_scores(merged, SPACED),
+        lora_rm.load(run).score(PROMPT, ALIKE),
+        lora_rm.load(merged).score(PROMPT, ALIKE),
+        merged_scores(merged, ALIKE),
     ):
-        assert list(rewards) == pytest.approx([plain] * len(SPACED), abs=1e-4)
+        assert list(rewards) == pytest.approx([plain] * len(ALIKE), abs=1e-4)
+
+
+def test_without_hardening_the_text_is_read_as_it_is(backbone):
+    encoder = lora_rm.RewardModel.from_pretrained(str(backbone), settings={"train.hardening": False}).encoder
+    assert CURLY + " " in encode(encoder, [QUESTION], [say("assistant", CURLY + " ")])[1]
 
 
 @pytest.mark.parametrize("name", ["run", "merged"])
