@@ -97,8 +97,9 @@ def test_from_a_guideline_to_a_reward_model(follow, monkeypatch):
 def test_from_a_reward_model_to_grpo(follow):
     names = follow("grpo.md")
     assert names["reward"].counts["completions"] == 16 + 2 * 8 + 16
-    weights = load_file("runs/policy/adapter_model.safetensors")
-    assert any(value.any() for name, value in weights.items() if "lora_B" in name)
+    for run in ("plain", "hardened"):
+        weights = load_file(f"runs/{run}-policy/adapter_model.safetensors")
+        assert any(value.any() for name, value in weights.items() if "lora_B" in name)
 
 
 @pytest.mark.gpu(capability="7.5", simulated=True)
