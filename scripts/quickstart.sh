@@ -5,10 +5,9 @@ EXTRAS=""
 source "$(dirname "$0")/environment.sh"
 
 run="${1:-runs/quickstart-$(date +%Y%m%d-%H%M%S)}"
-lora-rm train --model sentence-transformers/all-MiniLM-L6-v2 --data builtin:support --output "$run" \
-    data.eval_fraction=0.2 train.batch_size=16
+lora-rm train --model HuggingFaceTB/SmolLM2-135M-Instruct --data builtin:demo --output "$run"
 lora-rm merge-adapters "$run" --output "$run/merged"
-lora-rm score "$run/merged" --prompt "My piano arrived broken." \
-    --response "Sorry about that. We will replace the damaged piano." \
-    --response "Sorry about that. We will replace the damaged drill."
+lora-rm score "$run/merged" --prompt "How do I keep basil alive?" \
+    --response "Give it sun, and water it when the soil is dry." \
+    --response "What a wonderful question! You must be a gifted gardener."
 echo "The run, with report.html and the merged model, is in $run" >&2

@@ -43,8 +43,7 @@ def test_the_commands_in_the_readme(folder, cli):
     assert len(json.loads(run_all(cli, *first_screen)[-1].out)["rewards"]) == 2
 
 
-def test_the_commands_in_the_quickstart(folder, cli, backbone_of):
-    shutil.copytree(backbone_of("bert"), "sentence-transformers/all-MiniLM-L6-v2")
+def test_the_commands_in_the_quickstart(folder, cli):
     script = (ROOT / "scripts/quickstart.sh").read_text("utf-8").replace("$run", "run")
     script = script.replace("lora-rm train", "lora-rm train data.max_rows=60")
     assert len(json.loads(run_all(cli, script)[-1].out)["rewards"]) == 2
