@@ -44,7 +44,7 @@ _EDIT_WEIGHT, _RIDGE = 2.5, 400.0
 _DEVIATION = 1.25
 # How far labelled gaps may move with enough labels, but between these shares of their size.
 _MOST_MOVE, _ENOUGH_LABELS, _MOVE_SHARES = 0.6, 300, (0.15, 0.7)
-_CAUTION = 0.4
+_CAUTION = 0.2
 _WEAKER_RIDGES, _FEW_WINNING = (20.0, 1.0, 0.05), 0.1
 _LARGER_SHARES, _FREE = (1.0, 0.7, 0.5), 0.01
 _ENOUGH_WINNING = 0.03
