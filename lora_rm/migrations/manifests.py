@@ -7,7 +7,7 @@ from lora_rm.migrations.figures import migrate_findings
 
 
 def migrate_manifest(stored: Any, version: int) -> Any:
-    """Format 2 added `readout`, 3 `quantized_experts` and 4 `layers`: their defaults say what came before."""
+    """The defaults of `readout`, `quantized_experts`, `layers` and `tidies` say what came before them."""
     if version == FORMAT_VERSION or not isinstance(stored, dict):
         return stored
     info = stored.get("info", {})

@@ -119,7 +119,7 @@ def test_an_adapter_alone_finds_its_base_and_trains_on(trained, sources, tmp_pat
     settings = {"train.start_from": alone, "train.max_steps": 1, "data.on_error": "skip"}
     again = lora_rm.train(data=[sources["rubric"]], output=tmp_path / "again", settings=settings)
     assert leaks(again.adapter) == []
-    assert read_manifest(again.adapter).encoding == read_manifest(alone).encoding
+    assert read_manifest(again.adapter).encoding.digest == read_manifest(alone).encoding.digest
 
 
 @pytest.mark.parametrize("version", range(1, 5))
