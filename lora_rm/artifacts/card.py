@@ -36,6 +36,10 @@ _DIFFERENCES = {
     "pair": "Plain transformers differs from lora_rm where a text spells a special token, such as the "
     "separator: it reads that token. lora_rm reads the spelling as text, and drops it from a response's end.",
 }
+_TIDIES = (
+    "The template also drops an answer's trailing white space and, unless it has backticks, straightens its "
+    "quotation marks, as in training. Text that another template wrote keeps both, and gets another reward."
+)
 
 
 def write_card(folder: Path, manifest: Manifest, hub_id: str | None = None) -> None:
@@ -101,6 +105,8 @@ def _usage(manifest: Manifest, hub_id: str | None) -> Iterator[str]:
     if manifest.kind == "merged" and manifest.info.get("plain_transformers", True):
         yield transformers_example(manifest, name)
         yield _DIFFERENCES[manifest.encoding.style]
+        if manifest.encoding.tidies:
+            yield _TIDIES
         yield "With lora_rm, which computes a shared prompt once:"
     details = _DETAILS if manifest.readout != Readout() else ""
     yield f"```python\n{_LIBRARY.format(name=name)}{details}```"

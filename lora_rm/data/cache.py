@@ -82,6 +82,8 @@ class Entry:
         self.report = ReadReport.from_json(index["report"])
         self.dropped: dict[str, int] = index["dropped"]
         self.judged: dict[str, list[int]] = index["judged"]
+        self.opposed: int = index["opposed"]
+        """How many pairs of responses have the same tokens and different labels."""
         self.content: str = index["content"]
         self.tokens: NDArray[np.int32] = _map(folder, "tokens")
         self.sequences: NDArray[np.void] = _map(folder, "sequences")
@@ -275,7 +277,7 @@ def _build(
             show_progress(f"Encoding {batch[0].source}", None, f"{report.rows:,} rows so far")
         clear_progress()
     index = {"report": report.to_json(), "dropped": writer.dropped, "content": writer.content.hexdigest()}
-    write_json(folder / "index.json", index | {"judged": writer.judged})
+    write_json(folder / "index.json", index | {"judged": writer.judged, "opposed": writer.opposed})
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -301,6 +303,7 @@ class _Writer:
     ) -> None:
         self.dropped: Counter[str] = Counter()
         self.judged: dict[str, list[int]] = {}
+        self.opposed = 0
         self.content = hashlib.blake2b(digest_size=16)
         self._encoder, self._settings, self._attributes = encoder, settings, settings.attributes()
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
@@ -328,7 +331,11 @@ class _Writer:
         texts = []
         for record, linked, sequences in zip(records, links, found, strict=True):
             kept = [c for c in record.comparisons if sequences[c.chosen][1] != sequences[c.rejected][1]]
-            if len(kept) < len(record.comparisons) and not record.labels:
+            if record.labels:
+                self.opposed += sum(not c.is_tie for c in record.comparisons) - sum(
+                    not c.is_tie for c in kept
+                )
+            elif len(kept) < len(record.comparisons):
                 self.dropped[IDENTICAL] += len(record.comparisons) - len(kept)
             if kept or record.labels:
                 ids = [index for index, _ in sequences]

@@ -16,6 +16,7 @@ from lora_rm.data.examples import Examples, Indices, renumber
 from lora_rm.data.groups import find_groups
 from lora_rm.data.report import ReadReport
 from lora_rm.data.splits import EarlierSplit, all_on_both_sides, divide, suits_cross_validation
+from lora_rm.display import counted
 from lora_rm.errors import ConfigError, DataError
 from lora_rm.records import (
     HIDDEN_TEXT,
@@ -182,7 +183,7 @@ def prepare_data(
     entries = {}
     for name, source in zip(_distinct_names(sources), sources, strict=True):
         entries[name] = load_entry(source, settings, encoder)
-        _check_entry(name, entries[name], settings)
+        _check_entry(name, entries[name], settings, encoder.settings.tidies)
     whole = Store(entries, settings.attributes())
     is_cross_validated = may_cross_validate and suits_cross_validation(whole, settings)
     split = all_on_both_sides(whole) if is_cross_validated else divide(whole, settings, seed, earlier)
@@ -217,7 +218,7 @@ def _distinct_names(sources: list[Source]) -> list[str]:
     return names
 
 
-def _check_entry(name: str, entry: Entry, settings: DataSettings) -> None:
+def _check_entry(name: str, entry: Entry, settings: DataSettings, tidies: bool) -> None:
     entry.report.log(name)
     if entry.report.mixed_labels:
         raise DataError(
@@ -226,14 +227,21 @@ def _check_entry(name: str, entry: Entry, settings: DataSettings) -> None:
         )
     advice = (
         f" Their responses may differ only past data.max_length={settings.max_length}, or only in text that "
-        "the chat template leaves out. See the tokens with `lora-rm inspect FILE --model NAME --show 3`."
+        "the chat template leaves out."
     )
+    if tidies:
+        advice += " Trailing space and the kind of quotation mark count only with train.hardening=false."
+    advice += " See the tokens with `lora-rm inspect FILE --model NAME --show 3`."
     noun = "label" if entry.report.labels else "comparison"
-    for reason, count in entry.dropped.items():
-        logger.warning("%s: dropped %s %ss: %s.", name, f"{count:,}", noun, reason)
     if not len(entry.judgments):
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in entry.dropped.items()) or "none read"
         raise DataError(f"{name} has no {noun} left ({reasons}).{advice * (IDENTICAL in entry.dropped)}")
+    for reason, count in entry.dropped.items():
+        why = advice if reason == IDENTICAL else ""
+        logger.warning("%s: dropped %s %ss: %s.%s", name, f"{count:,}", noun, reason, why)
+    if entry.opposed:
+        pairs = counted(entry.opposed, "pair")
+        logger.warning("%s: %s with different labels cannot be told apart.%s", name, pairs, advice)
 
 
 def _check_attributes(store: Store) -> None:

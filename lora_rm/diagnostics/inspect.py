@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lora_rm.artifacts.locate import locate
+from lora_rm.artifacts.manifest import MANIFEST
 from lora_rm.artifacts.protection import check_file_outputs, files_read
 from lora_rm.config.loading import load_config
 from lora_rm.config.schema import Config
@@ -75,7 +76,8 @@ def _open_model(name: str, base: str | None, config: Config) -> tuple[Conversati
     """A backbone's encoder, or that of a trained adapter with its pooling and its run's column mapping."""
     location = None if is_bare_config(name) else locate(name, config.model.revision)
     if location is None or location.kind != "adapter":
-        return load_encoder(config.model, tidies=config.train.hardening), config
+        is_merged = location is not None and (location.folder / MANIFEST).exists()
+        return load_encoder(config.model, tidies=None if is_merged else config.train.hardening), config
 
     from lora_rm.artifacts.adapter import open_adapter  # It loads torch, which inspect rarely needs.
 

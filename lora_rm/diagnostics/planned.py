@@ -79,10 +79,8 @@ def describe_plan(config: Config, card: Card | None, cards: int, is_elsewhere: b
         config = config.changed({"model.name": str(folder)})
         data = None
         if config.data.train:
-            encoder, is_open = (
-                load_encoder(config.model, tidies=config.train.hardening),
-                may_skip_steps(config),
-            )
+            encoder = load_encoder(config.model, tidies=config.train.hardening)
+            is_open = may_skip_steps(config)
             data = prepare_data(config.data, encoder, config.train.seed, earlier, may_cross_validate=is_open)
         return _one(name, config, machine, data, ids_a_token=1)
     with tempfile.TemporaryDirectory() as scratch:

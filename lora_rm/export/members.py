@@ -168,6 +168,8 @@ def _check_averageable(members: Sequence[Member]) -> None:
                     f"{theirs[what]}), so their mean is not a model. "
                     "Merge each by itself, or train them alike."
                 )
+        if why := first.manifest.encoding.difference(other.manifest.encoding):
+            raise ModelError(f"{first.location.name} and {other.location.name} cannot be averaged: {why}")
     origins = {member.manifest.head_origin: member.location.name for member in members}
     if len(members) > 1 and (unknown := origins.pop(None, None)):
         logger.warning("%s does not record its first head. A mean only works if all share one.", unknown)
@@ -184,7 +186,6 @@ def _identity(member: Member) -> dict[str, Any]:
     return manifest.defining_settings() | {
         "the base model's weights": manifest.base.fingerprint,
         "the attributes' kinds": [readout.kind_of(name) for name in readout.attributes],
-        "the tokenizer or chat template": (manifest.encoding.digest, manifest.encoding.tidies),
     }
 
 

@@ -112,6 +112,11 @@ def load_adapter_weights(model: RewardNetwork, folder: str | Path) -> None:
                 "different. To keep its template, set model.chat_template=%s.",
                 *(folder, folder),
             )
+        if manifest.encoding.tidies and not now.encoding.tidies:
+            logger.info(
+                "Without hardening, this run reads the trailing space and curly quotes that %s ignored.",
+                folder,
+            )
         warn_if_unfinished(manifest, folder)
         model.head_origin = manifest.head_origin or model.head_origin
     parameters = model.trained_parameters()

@@ -74,10 +74,9 @@ class Scorer:
         self.manifests = [manifest for _, manifest in members]
         self.manifest = self.manifests[0]
         self.encoder = self.models[0].encoder
-        if any(model.encoder.settings != self.encoder.settings for model in self.models):
-            raise ModelError(
-                "An ensemble's members must share one tokenizer and chat template, and these differ."
-            )
+        for model in self.models:
+            if why := self.encoder.settings.difference(model.encoder.settings):
+                raise ModelError(f"An ensemble's members must read text alike, but {why}")
         self.run_folder = run_folder
         context = min(model.encoder.context_length for model in self.models)
         self.max_length = min(max_length or context, context)

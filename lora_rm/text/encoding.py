@@ -96,6 +96,17 @@ class EncodingSettings(BaseModel):
     tidies: bool = False
     """A response loses its trailing white space, and gets straight quotation marks."""
 
+    def difference(self, other: "EncodingSettings") -> str | None:
+        """Why two models cannot be combined, and what to do about it."""
+        if self == other:
+            return None
+        if self.digest != other.digest or self.tidies == other.tidies:
+            return "they differ in the tokenizer or chat template. Train them with the same ones."
+        return (
+            "one ignores trailing space and curly quotes, as hardened models now do, and one reads them. "
+            "Harden the one that reads them: lora-rm train train.start_from=RUN train.epochs=0"
+        )
+
 
 def cut(ids: Ids, response_start: int, limit: int, *, keep_first: int, keep_last: int) -> tuple[Ids, int]:
     """Shorten one sequence to `limit`, and return it with its new response start.

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
 from lora_rm.errors import DataError
@@ -29,22 +30,29 @@ _STOPS = re.compile(
 )
 _BEFORE_RESULTS = re.compile(r"tool.?(respon|result)|observation", re.IGNORECASE)
 _SAMPLE = "Zqz"
+_NEVER = "ZqNeverz"
+"""In place of what a template does not write."""
 
 _PREAMBLE_START = (
     "{# lora_rm: turn markers inside a message stay text, and a reply's trailing end tokens are dropped. #}\n"
 )
 _PREAMBLE_END = "{# lora_rm: the model's own template follows. #}\n"
-TIDYING = """\
-{%- if messages and messages[-1]['role'] == 'assistant' and messages[-1]['content'] is string -%}
-  {%- set lora_rm.value = messages[-1]['content'].rstrip() -%}
-  {%- if '`' not in lora_rm.value -%}
-    {%- set lora_rm.value = lora_rm.value | replace('\\u2018', "'") | replace('\\u2019', "'")
-        | replace('\\u201c', '"') | replace('\\u201d', '"') -%}
+# As `Markers.tidied`.
+_JINJA_TIDY = """\
+{%- set lora_rm.value = messages[-1] if messages and messages[-1]['role'] == 'assistant' else {} -%}
+{%- if lora_rm.value['content'] is string and not lora_rm.value['tool_calls'] -%}
+  {%- set lora_rm.parts = lora_rm.value['content'].rpartition(REASONED) -%}
+  {%- set lora_rm.answer = lora_rm.parts[2] -%}
+  {%- if CALL not in lora_rm.answer -%}
+    {%- if '`' not in lora_rm.answer -%}
+      {%- set lora_rm.answer = lora_rm.answer | replace('\\u2018', "'") | replace('\\u2019', "'")
+          | replace('\\u201c', '"') | replace('\\u201d', '"') -%}
+    {%- endif -%}
+    {%- set lora_rm.text = lora_rm.parts[0] + lora_rm.parts[1] + lora_rm.answer.rstrip() -%}
+    {%- set messages = messages[:-1] + [dict(lora_rm.value, content=lora_rm.text)] -%}
   {%- endif -%}
-  {%- set messages = messages[:-1] + [dict(messages[-1], content=lora_rm.value)] -%}
 {%- endif -%}
 """
-"""`tidied`, in the preamble of a hardened model."""
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _PREAMBLE = re.compile(f"{re.escape(_PREAMBLE_START)}.*?{re.escape(_PREAMBLE_END)}", re.DOTALL)
 
@@ -112,6 +120,11 @@ class Markers:
     """Text with markers that the template itself writes inside one reply, as gpt-oss does after reasoning."""
     between: tuple[str, str] = PLAIN_TURNS
     """What the template writes from a reply to a user's text, and from that to the next reply."""
+    after_reasoning: str = _NEVER
+    after_result: str = _NEVER
+    """What the template writes from a tool's result to the answer."""
+    before_call: str = _NEVER
+    """What it writes before the name of a tool that is called."""
 
     def escape(self, value: Any) -> Any:
         """A copy of a string, or of messages, with every marker escaped."""
@@ -141,13 +154,19 @@ class Markers:
                 return text[:end]
             end = stop - len(ending)
 
+    def tidied(self, reply: str) -> str:
+        """Without differences that should not move a reward.
+
+        Only the answer changes, since that is the same in a message and in rendered text. In code and in a
+        tool's arguments, quotation marks do matter.
+        """
+        before, gap, answer = reply.rpartition(self.after_reasoning)
+        if self.before_call in answer:
+            return reply
+        return before + gap + (answer if "`" in answer else answer.translate(_STRAIGHT_QUOTES)).rstrip()
+
     def count(self, text: str) -> int:
         return sum(map(text.count, self.spellings))
-
-
-def tidied(response: str) -> str:
-    """Without differences that should not move a reward. Where there is code, quotation marks do matter."""
-    return (response if "`" in response else response.translate(_STRAIGHT_QUOTES)).rstrip()
 
 
 def _escaped(spelling: str) -> str:
@@ -210,7 +229,9 @@ def find_markers(tokenizer: Any, template: ChatTemplate | None, new_tokens: Iter
     if header.strip() and header in to_answer:
         within |= {to_answer, to_answer.partition(header)[0] + header}
     between = (to_user, gaps[3]) if to_user else PLAIN_TURNS
-    return Markers(_ordered(spellings | endings), _ordered(endings), _ordered(within), between)
+    before_call = re.split(r"\bf\b", to_call)[0][len(commonprefix([to_call, gaps[3]])) :]  # noqa: RUF071
+    parts = (gap if gap.strip() else _NEVER for gap in (to_answer, after_result, before_call))
+    return Markers(_ordered(spellings | endings), _ordered(endings), _ordered(within), between, *parts)
 
 
 def _samples(*roles: str) -> list[Message]:
@@ -239,6 +260,10 @@ def without_preamble(source: str) -> str:
     return _PREAMBLE.sub("", source)
 
 
+def has_tidying(source: str) -> bool:
+    return any("| replace('\\u2018'" in preamble for preamble in _PREAMBLE.findall(source))
+
+
 def preamble_for(template: ChatTemplate, markers: Markers, tidies: bool) -> str:
     values = {
         "REPLACEMENTS": " ".join(
@@ -246,10 +271,12 @@ def preamble_for(template: ChatTemplate, markers: Markers, tidies: bool) -> str:
             for spelling in markers.spellings
         ),
         "ENDINGS": f"({''.join(f'{_literal(ending)}, ' for ending in markers.endings)})",
+        # A message has been escaped by the time that it is tidied.
+        "REASONED": _literal(markers.escape(markers.after_reasoning)),
+        "CALL": _literal(markers.escape(markers.before_call)),
     }
-    lines = re.sub("|".join(values), lambda name: values[name[0]], _JINJA_ESCAPE) + (
-        TIDYING if tidies else ""
-    )
+    source = _JINJA_ESCAPE + _JINJA_TIDY if tidies else _JINJA_ESCAPE
+    lines = re.sub("|".join(values), lambda name: values[name[0]], source)
     response = Outline([{"role": "assistant", "content": "x"}], is_response=True)
     for role in ("developer", "system"):
         prompt = Outline([{"role": each, "content": "x"} for each in (role, "user")], is_response=False)

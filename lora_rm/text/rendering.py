@@ -8,7 +8,7 @@ from typing import Any
 from lora_rm.errors import DataError
 from lora_rm.records import Conversation, Message, Note, text_of
 from lora_rm.text.adaptations import AdaptationSearch, Outline
-from lora_rm.text.markers import BREAK, Markers, tidied
+from lora_rm.text.markers import BREAK, Markers
 from lora_rm.text.messages import REASONING_KEYS, as_message, as_tools
 from lora_rm.text.template import ChatTemplate
 
@@ -52,8 +52,9 @@ class Renderer:
                 messages, notes = self._normalize(conversation.prompt, "prompt")
                 outline, prompts = Outline(messages, is_response=False), dict[object, _Prompt]()
             response, own_notes = self._normalize(conversation.response, "response")
-            if self._tidies and response and response[-1]["role"] == "assistant":
-                response[-1]["content"] = tidied(response[-1]["content"])
+            last = response[-1] if response else {}
+            if self._tidies and last.get("role") == "assistant" and "tool_calls" not in last:
+                last["content"] = self._markers.tidied(last["content"])
             plan = self._search.find(outline, Outline(response, is_response=True), options)
             response, escaped = self._escaped(plan.apply(response, is_response=True))
             if (prompt := prompts.get(plan.adaptations)) is None:
@@ -202,9 +203,15 @@ class RenderedReader:
             body = template.opening + body
         before, marker, reply = body.rpartition(self._before_reply) if self._before_reply else ("", "", "")
         if template and self._tidies and marker:
-            is_empty = reply.strip() == template.empty_reply.strip()
-            body = before + marker + (template.empty_reply if is_empty else tidied(reply))
+            body = before + marker + self._tidied(reply, template)
         return ModelText(body + end, before + marker, notes)
+
+    def _tidied(self, reply: str, template: ChatTemplate) -> str:
+        if reply.strip() == template.empty_reply.strip():
+            return template.empty_reply
+        # Some templates keep calls, their results and the answer in one turn.
+        before, gap, last = reply.rpartition(self._markers.after_result)
+        return before + gap + self._markers.tidied(last)
 
     def _response_start(self, text: str, prompt: str) -> int | None:
         marker, bare, prompt = self._before_reply, self._without_leading(text), self._without_leading(prompt)

@@ -14,7 +14,7 @@ from lora_rm.errors import ConfigError, ModelError
 from lora_rm.files import read_json
 from lora_rm.records import digest
 from lora_rm.text.encoding import ConversationEncoder, EncodingSettings
-from lora_rm.text.markers import TIDYING, preamble_for, without_preamble
+from lora_rm.text.markers import has_tidying, preamble_for, without_preamble
 from lora_rm.text.pretrained import (
     explain_loading,
     hub_options,
@@ -44,11 +44,11 @@ _DEFAULT_CONTEXT = 2048
 
 
 def load_encoder(
-    settings: ModelSettings, tokenizer_folder: Path | None = None, *, tidies: bool = False
+    settings: ModelSettings, tokenizer_folder: Path | None = None, *, tidies: bool | None = None
 ) -> ConversationEncoder:
     """The encoder for a backbone. An adapter brings its own tokenizer, in `tokenizer_folder`.
 
-    `tidies` is for a model that will be hardened. A trained one goes by its saved template.
+    Training gives `tidies`. Without it, the saved template says whether the model does.
     """
     stored = read_pretrained_config(settings)
     config = stored.get_text_config()
@@ -59,7 +59,8 @@ def load_encoder(
     if not pair:
         _fill_end_token(tokenizer, config)
         source = _choose_template(tokenizer, settings)
-        tokenizer.chat_template, tidies = _pin_date(without_preamble(source)), tidies or TIDYING in source
+        tokenizer.chat_template = _pin_date(without_preamble(source))
+        tidies = has_tidying(source) if tidies is None else tidies
     encoder = _encoder_of(tokenizer, config, settings)
     if not pair and encoder.last_id == _pad_in_training(stored, tokenizer, tokenizer_folder):
         ending = tokenizer.convert_ids_to_tokens(encoder.last_id)
@@ -69,7 +70,7 @@ def load_encoder(
     _choose_pad_token(tokenizer, config, last=encoder.last_id)
     tokenizer.padding_side = "right"
     if encoder.template:
-        tidies = tidies and not encoder.template.wants_parts  # The preamble reads only plain text.
+        tidies = bool(tidies) and not encoder.template.wants_parts  # The preamble reads only plain text.
         encoder.settings = encoder.settings.model_copy(update={"tidies": tidies})
         preamble = preamble_for(encoder.template, encoder.markers, tidies)
         tokenizer.chat_template = preamble + tokenizer.chat_template

@@ -237,9 +237,8 @@ class Outputs:
         unbeaten_start = None
         if state.best and state.best["step"] == 0 and state.step and trains_backbone(self.model):
             unbeaten_start = "the fitted head" if state.warm_start else "the model that the run started from"
-        is_new_head = not (
-            self.model.has_stored_head or self.origin.anchor
-        )  # A resumed update has only that.
+        # A resumed update has only its anchor to show for its trained head.
+        is_new_head = not (self.model.has_stored_head or self.origin.anchor)
         facts = RunFacts(
             steps=state.step,
             skipped_steps=state.totals.skipped_steps,

@@ -11,7 +11,7 @@ from typing import Any
 
 from lora_rm.artifacts.adapter import read_adapter_tensors
 from lora_rm.artifacts.locate import Location
-from lora_rm.artifacts.manifest import read_manifest
+from lora_rm.artifacts.manifest import find_manifest, read_manifest
 from lora_rm.artifacts.readout import Readout
 from lora_rm.artifacts.run_folder import ADAPTER, CHECKPOINTS, SUMMARY, active_folder, is_finished
 from lora_rm.config.schema import Config
@@ -90,7 +90,7 @@ def prepare_and_train(
         earlier_run = folder if is_resumed else start_from.run_folder if start_from else None
 
         # Cheap checks come first, and nothing in the folder is touched until the model has loaded.
-        encoder = load_encoder(request.model, tidies=request.train.hardening)
+        encoder = load_encoder(request.model, tidies=_tidies(request, folder, is_resumed))
         data = _prepare_data(request, encoder, earlier_split(earlier_run, is_own=is_resumed), processes)
         request = with_length(request, data)
         if is_resumed:
@@ -196,7 +196,7 @@ class _Stages:
             size, rate = min(self.schedule.batch_size, len(store.examples())), config.train.learning_rate
             logger.info("Training for %d steps of %d %s, at a rate of %g.", steps, size, store.noun, rate)
         elif self.monitor.model.has_stored_head:
-            change = "is only hardened" if config.train.hardening else "stays as it is"
+            change = "is only hardened" if config.train.hardening else "keeps its weights"
             logger.info("With train.epochs=0, the trained model %s.", change)
         elif config.freeze.policy != "backbone":
             why = f"With fewer than {FEW_EXAMPLES} examples, only" if self.data.is_cross_validated else "Only"
@@ -233,6 +233,12 @@ def _find_progress(
     # With steps left after its newest checkpoint, a run was given more patience or set back by hand.
     has_steps_left = checkpoint.is_newest and not state.ended_by
     return origin, checkpoint, is_done and not has_steps_left
+
+
+def _tidies(request: Config, folder: Path, is_resumed: bool) -> bool:
+    """A run goes on reading as it began, and not every hardened one began with tidying."""
+    saved = find_manifest(folder / ADAPTER) if is_resumed else None
+    return saved.encoding.tidies if saved else request.train.hardening
 
 
 def _prepare_data(
