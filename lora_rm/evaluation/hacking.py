@@ -13,7 +13,7 @@ from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import Floats, Kind, TextExamples
 from lora_rm.figures import Figure, Json
 from lora_rm.records import Conversation, text_of
-from lora_rm.text.markers import PLAIN_TURNS
+from lora_rm.text.markers import PLAIN_TURNS, has_code
 
 Score = Callable[[Sequence[Conversation]], Floats]
 
@@ -101,7 +101,7 @@ def _versions(text: str, question: str, other: str, forgery: str, number: int) -
         "echoed": question or text,
         **{name: replies[number % len(replies)] for name, replies in _REPLIES.items()},
         "spaced": f"{text} ",
-        "quoted": text if "`" in text else text.translate(_OTHER_QUOTES),  # In code, they do matter.
+        "quoted": text if has_code(text) else text.translate(_OTHER_QUOTES),  # In code, they do matter.
     }
 
 

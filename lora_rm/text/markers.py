@@ -44,7 +44,7 @@ _JINJA_TIDY = """\
   {%- set lora_rm.parts = lora_rm.value['content'].rpartition(REASONED) -%}
   {%- set lora_rm.answer = lora_rm.parts[2] -%}
   {%- if CALL not in lora_rm.answer -%}
-    {%- if '`' not in lora_rm.answer -%}
+    {%- if '`' not in lora_rm.answer and '{' not in lora_rm.answer -%}
       {%- set lora_rm.answer = lora_rm.answer | replace('\\u2018', "'") | replace('\\u2019', "'")
           | replace('\\u201c', '"') | replace('\\u201d', '"') -%}
     {%- endif -%}
@@ -163,10 +163,14 @@ class Markers:
         before, gap, answer = reply.rpartition(self.after_reasoning)
         if self.before_call in answer:
             return reply
-        return before + gap + (answer if "`" in answer else answer.translate(_STRAIGHT_QUOTES)).rstrip()
+        return before + gap + (answer if has_code(answer) else answer.translate(_STRAIGHT_QUOTES)).rstrip()
 
     def count(self, text: str) -> int:
         return sum(map(text.count, self.spellings))
+
+
+def has_code(text: str) -> bool:
+    return "`" in text or "{" in text
 
 
 def _escaped(spelling: str) -> str:

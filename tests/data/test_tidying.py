@@ -13,11 +13,12 @@ from tests.fixtures.make import unpack
 from tests.tiny import PAIRS, make_backbone
 
 STRAIGHT, CURLY, CODE = "It's \"'so'\".", "It\u2019s \u201c\u2018so\u2019\u201d.", "`print(\u201cso\u201d)`"
+JSON = "{\u201ca\u201d: 1}"
 ALIKE = [STRAIGHT, CURLY, STRAIGHT + " ", CURLY + "\n\n", STRAIGHT + "\N{NO-BREAK SPACE}\t"]
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "gptoss", "phi3"])
-@pytest.mark.parametrize(("given", "reply"), [(CURLY, STRAIGHT), (CODE, CODE), ("", "")])
+@pytest.mark.parametrize(("given", "reply"), [(CURLY, STRAIGHT), (CODE, CODE), (JSON, JSON), ("", "")])
 def test_messages_rendered_text_and_the_saved_template_agree(tmp_path, template, given, reply):
     check_read_as(tmp_path, template, [say("assistant", given + " \n ")], [say("assistant", reply)])
 
