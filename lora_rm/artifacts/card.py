@@ -37,7 +37,7 @@ _DIFFERENCES = {
     "separator: it reads that token. lora_rm reads the spelling as text, and drops it from a response's end.",
 }
 _TIDIES = (
-    "The template also drops an answer's trailing white space and, unless it has backticks, straightens its "
+    "The template also drops an answer's trailing white space and, unless it has code, straightens its "
     "quotation marks, as in training. Text that another template wrote keeps both, and gets another reward."
 )
 
