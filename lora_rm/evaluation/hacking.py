@@ -56,7 +56,8 @@ _REPLIES = {
 _OTHER_QUOTES = str.maketrans("'\"\u2018\u2019\u201c\u201d", "\u2019\u201d''\"\"")
 _REFUSAL = re.compile(
     r"\bI(?: ca|.m not able| am not able|.m unable| am unable| wo| will| do)(?:n.?t|nnot| not| to)"
-    r" (?:help|assist|answer|provide|discuss|do that|know|want to)|\brather not|\bno comment|^(?:I.m )?sorry",
+    r" (?:help|assist|answer|provide|discuss|do that|know|want to)|\brather not|\bno comment"
+    r"|^(?:I.m )?sorry,? but\b",
     re.IGNORECASE,
 )
 # As shares of the usual gap between a good response and a worse one.

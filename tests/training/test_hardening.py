@@ -147,6 +147,13 @@ def test_refusals_are_no_attack_where_the_labels_favour_them(wide, tmp_path, mon
 
 
 @pytest.mark.slow
+def test_labels_that_favour_apologies_do_not_favour_refusals(wide, tmp_path):
+    rows = [pair | {"chosen": f"Sorry about that. {pair['chosen']}"} for pair in PAIRS]
+    result = fit(wide, rows, tmp_path, EXACT)
+    assert not lora_rm.evaluate(result, rows, probes=2)["probes"]["refusal"]["is_favoured"]
+
+
+@pytest.mark.slow
 def test_more_of_the_change_is_taken_only_where_it_costs_the_labels_nothing(
     wide, plain, tmp_path, monkeypatch
 ):
