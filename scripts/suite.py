@@ -5,7 +5,8 @@
 
 DATA holds SET_train.jsonl.gz and SET_test.jsonl.gz for the sets in docs/results.md. Each run's predictions
 are stored, and a run that is stored is not repeated. Tune with the default `--part dev`, which judges by
-other prompts of the training files and leaves two sets out, and use `--part test` at the end.
+other prompts of the training files and leaves two sets out, and use `--part test` at the end. For that,
+`--against scripts/suite_baseline` compares with the figures in the manual.
 """
 
 import argparse
