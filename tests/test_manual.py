@@ -45,7 +45,6 @@ def test_the_commands_in_the_readme(folder, cli):
 
 def test_the_commands_in_the_quickstart(folder, cli):
     script = (ROOT / "scripts/quickstart.sh").read_text("utf-8").replace("$run", "run")
-    script = script.replace("lora-rm train", "lora-rm train data.max_rows=60")
     assert len(json.loads(run_all(cli, script)[-1].out)["rewards"]) == 2
     assert (folder / "run/report.html").exists()
 
