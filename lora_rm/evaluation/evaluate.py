@@ -33,7 +33,7 @@ from lora_rm.evaluation.report.html import Judged, write_report
 from lora_rm.evaluation.report.shading import explain_worst_mistakes
 from lora_rm.evaluation.report.summary import Evaluation, summarise
 from lora_rm.evaluation.request import check_outputs, read_attacks
-from lora_rm.evaluation.verdict import CROSS_VALIDATED, judge, trained_by
+from lora_rm.evaluation.verdict import CROSS_VALIDATED, KEEPS_EARLIER_PASS, judge, trained_by
 from lora_rm.figures import decide
 from lora_rm.files import Name, without_nan
 from lora_rm.metrics import fit_temperature
@@ -145,7 +145,7 @@ def evaluate(
             figures,
             source_name=lambda source: short.get(source, source),
             hardened=hardened,
-            passes_earlier_hold_out=is_as_in_run and "passes_earlier_hold_out" in scorer.manifest.info,
+            keeps_earlier_pass=is_as_in_run and KEEPS_EARLIER_PASS in scorer.manifest.info,
         )
         verdict += trained_by(scorer.manifest.info.get("data", {}).get("judges", {}))
         if is_cross_validated:

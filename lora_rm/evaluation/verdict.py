@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lora_rm.display import counted
 from lora_rm.evaluation.benchmarks import BENCHMARKS
@@ -13,7 +13,7 @@ from lora_rm.evaluation.exploits import listed, of_probes, optimising
 from lora_rm.evaluation.figures import ModelFigures, SetFigures
 from lora_rm.evaluation.hacking import Probe
 from lora_rm.evaluation.words import Words
-from lora_rm.figures import Figure, Finding, Level, in_units
+from lora_rm.figures import Figure, Finding, Level, in_units, read_agreements
 
 _GRAVEST_FIRST = ("bad", "warning", "good", "note")
 _WIDE_INTERVAL = 0.6  # Of the way from chance to a perfect figure.
@@ -23,7 +23,12 @@ _FEWEST_TO_JUDGE_ECE = 100
 _ADVICE = "Check the labels with `lora-rm inspect`, or try more data, more epochs or a larger backbone."
 _TOO_FEW = "was tested on too few prompts to tell it from chance"
 _CANNOT_JUDGE = "cannot be judged by this data"
-_ONLY_EARLIER = "works on the earlier run's hold-out, but its own cannot show that it does on the new data"
+_ONLY_EARLIER = (
+    "cannot be judged on the new data, but the earlier model passed, and this one is not clearly worse on "
+    "the earlier data"
+)
+KEEPS_EARLIER_PASS = "passes_earlier_hold_out"
+"""In a manifest's `info`, so that `evaluate` and the next update judge the run as it did itself."""
 _NOTHING_TO_LEARN = Finding(
     "bad",
     "It had nothing to learn from: its training data has only ties or equal labels. Check how they are "
@@ -77,12 +82,13 @@ def judge(
     *,
     public: bool = False,
     hardened: bool = True,
-    passes_earlier_hold_out: bool = False,
+    keeps_earlier_pass: bool = False,
 ) -> list[Finding]:
     """The findings, the gravest first: that one decides whether to use the model.
 
     `figures` is None for a run that held nothing out. `source_name` says what to call a source. A `public`
-    verdict quotes nothing from the data. `passes_earlier_hold_out` is an update's other evidence.
+    verdict quotes nothing from the data. An update `keeps_earlier_pass` if the model that it began with
+    had passed, and it is not clearly worse on that one's data. Too few new prompts then only ask for care.
     """
     if run and run.had_nothing_to_learn:
         return [_NOTHING_TO_LEARN]
@@ -93,7 +99,7 @@ def judge(
         found = [each if each.level == "bad" else replace(each, level="note") for each in found]
     else:
         found = [
-            *_of_sets(figures, source_name, public, passes_earlier_hold_out),
+            *_of_sets(figures, source_name, public, keeps_earlier_pass),
             *optimising(figures, public, hardened),
             *_gaps(figures.gaps, figures.pairs.overall.figure),
             *_evidence(figures, run, source_name),
@@ -102,9 +108,13 @@ def judge(
     return sorted([*found, *(run.since_earlier if run else ())], key=_gravity)
 
 
-def passes(figures: ModelFigures) -> bool:
-    """Whether nothing in these figures means "do not use"."""
-    return all(each.level != "bad" for each in judge(figures))
+def has_passed(info: Mapping[str, Any]) -> bool:
+    """Of a manifest's `info`. The figures count too, since not every adapter has a verdict on them."""
+    if any(each["level"] == "bad" for each in info.get("verdict", ())):
+        return False
+    measured = [each for each in read_agreements(info.get("metrics") or {}) if each.figure.is_measured]
+    beats_chance = [each.figure.low > each.subject.metric.chance for each in measured]
+    return KEEPS_EARLIER_PASS in info or (any(beats_chance) and all(beats_chance))
 
 
 def _gravity(finding: Finding) -> int:
@@ -112,7 +122,7 @@ def _gravity(finding: Finding) -> int:
 
 
 def _of_sets(
-    figures: ModelFigures, source_name: Callable[[str], str], public: bool, passes_earlier: bool
+    figures: ModelFigures, source_name: Callable[[str], str], public: bool, keeps_earlier_pass: bool
 ) -> Iterator[Finding]:
     alike = defaultdict(list)
     is_any_measured = any(each.fresh.figure.is_measured for each in figures.sets)
@@ -121,7 +131,7 @@ def _of_sets(
         headline = (
             _headline(each, words) if each.fresh.figure.is_measured else _unmeasured(each, is_any_measured)
         )
-        if passes_earlier and headline.says in (_TOO_FEW, _CANNOT_JUDGE):
+        if keeps_earlier_pass and headline.says in (_TOO_FEW, _CANNOT_JUDGE):
             headline = headline._replace(level="warning", says=_ONLY_EARLIER)
         claims = [headline, *_weak_slices(each, source_name), *_predictions(each)]
         if words.telling_tokens:

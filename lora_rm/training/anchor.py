@@ -23,9 +23,7 @@ from lora_rm.data.formats.stored import export_record, read_ranking
 from lora_rm.data.groups import stored_group
 from lora_rm.data.report import ReadReport
 from lora_rm.data.store import Store
-from lora_rm.evaluation.figures import measure_model
 from lora_rm.evaluation.sets import judgment_sets
-from lora_rm.evaluation.verdict import passes
 from lora_rm.figures import Finding
 from lora_rm.records import Record
 from lora_rm.training.checkpoint import Tensors
@@ -33,7 +31,7 @@ from lora_rm.training.forward import Forward
 
 _TASK = "Keeping the scale"
 _MOST_RESPONSES = 1000
-_FEWEST_UNSEEN = 20
+_FEWEST_UNSEEN = 100  # A small update's hold-out alone cannot show that the next one got worse.
 _FEW_RESPONSES = 64
 # Added to each sum of squares: responses that are all alike say nothing about a stretch.
 _PRIOR_SQUARES = 1e-4
@@ -71,8 +69,8 @@ class Anchored:
     readout: Readout
     findings: list[Finding]
     """Whether the model got worse on the anchor."""
-    passes: bool
-    """The anchor is an earlier hold-out that the model never saw, and shows that it works."""
+    holds_up: bool
+    """The anchor is the earlier run's data, and the model is not clearly worse on it."""
 
 
 def drop_anchor(
@@ -111,16 +109,14 @@ def anchored(
     features = forward.features(store, ids, _TASK)
     outputs = head.outputs_on_host(features).double().numpy()
     before, now = np.array(anchor.values)[ids], readout.values(outputs)
-    findings = [] if roughly else [_compared(anchor, store, before, now, readout)]
+    findings, holds_up = ([], False) if roughly else _compared(anchor, store, before, now, readout)
     if not np.isfinite([before, now]).all():
-        return Anchored(weights, readout, findings, passes=False)
-    is_evidence = anchor.is_hold_out and not anchor.was_trained_on and not roughly
-    works = is_evidence and passes(measure_model(store, now, readout))
+        return Anchored(weights, readout, findings, holds_up=False)
 
     given_mix = forward.model.config.model.mix
     readout = with_kept_scales(readout, earlier, before, now).with_mix(given_mix)
     if not anchor.is_same_reward:
-        return Anchored(weights, readout, findings, works)
+        return Anchored(weights, readout, findings, holds_up)
     rewards = readout.values(outputs)[:, 0]
     # A mix that the user gave fixes the reward's units, and leaves only its level to be kept.
     factor = 1.0 if given_mix else _line(rewards, before[:, 0])[1]
@@ -135,7 +131,8 @@ def anchored(
         new = forward.features(train, _sample(train, _FEW_RESPONSES), _TASK)
         change = np.outer(shifts, _constant_direction(features.double().numpy(), new.double().numpy()))
         weights[weight] = factor * weights[weight] + torch.from_numpy(change).float()
-    return Anchored(weights, for_moved_outputs(readout, factor, shifts).with_mix(given_mix), findings, works)
+    readout = for_moved_outputs(readout, factor, shifts).with_mix(given_mix)
+    return Anchored(weights, readout, findings, holds_up)
 
 
 def with_kept_scales(readout: Readout, earlier: Readout, before: Floats, now: Floats) -> Readout:
@@ -200,15 +197,17 @@ def _constant_direction(old: Floats, new: Floats) -> Floats:
     return np.asarray(ridge.coef_ / (old @ ridge.coef_).mean())
 
 
-def _compared(anchor: Anchor, store: Store, before: Floats, now: Floats, readout: Readout) -> Finding:
-    """It tells of the judgments on which the model lost most."""
+def _compared(
+    anchor: Anchor, store: Store, before: Floats, now: Floats, readout: Readout
+) -> tuple[list[Finding], bool]:
+    """A finding on the judgments on which the model lost most, and whether it holds up there."""
     measured = []
     for own, earlier in zip(*(judgment_sets(store, each, readout) for each in (now, before)), strict=True):
         figure, lead = own.against(earlier)
         if lead.is_measured:
             measured.append((own.subject, figure, lead))
     if not (anchor.is_hold_out and measured):
-        return Finding("note", "There is no earlier hold-out that could show whether the model got worse.")
+        return [Finding("note", "There is no earlier hold-out to show whether the model got worse.")], False
     subject, figure, lead = min(measured, key=lambda each: each[2].high)
     metric = subject.metric
     name = f"{subject.attribute} {metric.name}".lstrip()
@@ -222,5 +221,5 @@ def _compared(anchor: Anchor, store: Store, before: Floats, now: Floats, readout
         evidence += " This shows only what it remembers."
     if lead.high < 0:
         advice = "Unless that is meant, train on the earlier data too."
-        return Finding("warning", f"It got worse on {where}: {evidence} {advice}")
-    return Finding("note", f"It is not clearly worse on {where}: {evidence}")
+        return [Finding("warning", f"It got worse on {where}: {evidence} {advice}")], False
+    return [Finding("note", f"It is not clearly worse on {where}: {evidence}")], True

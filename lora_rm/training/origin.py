@@ -18,6 +18,7 @@ from lora_rm.config.schema import Config
 from lora_rm.data.groups import Keys
 from lora_rm.data.store import PreparedData
 from lora_rm.errors import DataError, InputError, ModelError
+from lora_rm.evaluation.verdict import has_passed
 from lora_rm.files import read_json
 from lora_rm.migrations.runs import earlier_origin
 from lora_rm.model.reward_model import RewardModel
@@ -44,6 +45,7 @@ class Origin(BaseModel, frozen=True):
     earlier_readout: Readout | None = None
     earlier_figures: dict[str, float] = Field(default_factory=dict)
     """Of the trained model that the run began with. This run keeps its scale, and so these too."""
+    earlier_passed: bool = False
     anchor: Anchor | None = None
 
     def with_inputs(self, config: Config, data: PreparedData, model: RewardModel) -> "Origin":
@@ -122,6 +124,7 @@ def inherit(forward: Forward, data: PreparedData, start_from: Location | None) -
         has_unknown_prompts=trained is None or not manifest or bool(manifest.info.get("has_unknown_prompts")),
         earlier_readout=readout,
         earlier_figures=figures if is_same_reward else {},
+        earlier_passed=bool(manifest and has_passed(manifest.info)),
         anchor=drop_anchor(forward, records, prompts, readout, **facts),
     )
     return origin, prompts

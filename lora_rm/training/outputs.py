@@ -31,7 +31,7 @@ from lora_rm.evaluation.figures import ModelFigures, measure_model
 from lora_rm.evaluation.hacking import Probe, on_the_reward
 from lora_rm.evaluation.report.html import write_training_report
 from lora_rm.evaluation.request import read_attacks
-from lora_rm.evaluation.verdict import RunFacts, judge
+from lora_rm.evaluation.verdict import KEEPS_EARLIER_PASS, RunFacts, judge
 from lora_rm.figures import Finding, Json
 from lora_rm.files import atomic_folder, without_nan, write_json
 from lora_rm.metrics import fit_logistic, fit_temperature
@@ -73,7 +73,7 @@ class Outputs:
     validator: Validator
     objective: Objective
     _findings: list[Finding] = field(default_factory=list)
-    _passes_earlier: bool = False
+    _keeps_earlier_pass: bool = False
     _values: Tensor | None = None
     """The result's held-out values, as they are published."""
     _correction: Floats | None = None
@@ -94,7 +94,7 @@ class Outputs:
                     forward, origin.anchor, self.data.train, readout, origin.earlier_readout, roughly=roughly
                 )
             weights, readout, self._findings = weights | kept.head, kept.readout, kept.findings
-            self._passes_earlier = kept.passes
+            self._keeps_earlier_pass = kept.holds_up and origin.earlier_passed
         if self.data.is_cross_validated or (values is not None and (self.state.hardening or origin.anchor)):
             with using_weights(self.model.trained_parameters(), weights):
                 values = self.validator.values(forward, readout)
@@ -259,7 +259,7 @@ class Outputs:
             lambda name: source_names.get(name, "other sources"),
             public=public,
             hardened=bool(train.hardening),
-            passes_earlier_hold_out=self._passes_earlier,
+            keeps_earlier_pass=self._keeps_earlier_pass,
         )
 
     def _write_adapter(self, weights: Tensors, rewards: Tensor | None, *, unfinished: bool) -> None:
@@ -274,8 +274,8 @@ class Outputs:
             "unfinished": unfinished,
         }
         info = public_info(recorded)
-        if self._passes_earlier:  # So that `evaluate` judges the run's hold-out as the run does.
-            info["passes_earlier_hold_out"] = True
+        if self._keeps_earlier_pass:
+            info[KEEPS_EARLIER_PASS] = True
         if not unfinished:
             with using_weights(self.model.trained_parameters(), weights):  # The probes score with them.
                 verdict = self._verdict(numbered_sources(self._source_names), public=True)

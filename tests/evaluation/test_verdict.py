@@ -11,7 +11,7 @@ from lora_rm.artifacts.readout import Readout
 from lora_rm.data.examples import TextExamples
 from lora_rm.evaluation.figures import measure_model
 from lora_rm.evaluation.hacking import Probe
-from lora_rm.evaluation.verdict import RunFacts, judge
+from lora_rm.evaluation.verdict import RunFacts, has_passed, judge
 from lora_rm.figures import Figure, decide, first_line, read_agreements
 from lora_rm.files import without_nan
 from lora_rm.migrations.manifests import migrate_manifest
@@ -58,9 +58,16 @@ def test_the_same_standing_gets_the_same_finding(kind, attribute):
     ("sign", "prompts", "decision"),
     [(1, 3, "use with care"), (1, 60, "use"), (0, 60, "do not use"), (-1, 60, "do not use")],
 )
-def test_an_earlier_hold_out_makes_up_for_too_few_prompts_and_for_nothing_else(kind, sign, prompts, decision):
-    verdict = judge(measured(kind, sign, prompts=prompts), passes_earlier_hold_out=True)
+def test_an_earlier_pass_makes_up_for_too_few_prompts_and_for_nothing_else(kind, sign, prompts, decision):
+    verdict = judge(measured(kind, sign, prompts=prompts), keeps_earlier_pass=True)
     assert decide([each.level for each in verdict]) == decision
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_adapter_without_a_verdict_has_passed_only_if_its_figures_beat_chance(kind):
+    good, poor = ({"metrics": without_nan(measured(kind, sign).to_json())} for sign in (1, 0))
+    assert (has_passed(good), has_passed(poor), has_passed({"metrics": None})) == (True, False, False)
+    assert not has_passed(good | {"verdict": [{"level": "bad", "text": "A policy can exploit it."}]})
 
 
 @pytest.mark.parametrize("kind", KINDS)

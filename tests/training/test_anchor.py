@@ -12,6 +12,7 @@ import lora_rm
 from lora_rm.artifacts.holdout import read_holdout
 from lora_rm.artifacts.manifest import read_manifest
 from lora_rm.artifacts.readout import Readout, Scale
+from lora_rm.figures import decide
 from lora_rm.training.anchor import for_moved_outputs, with_kept_scales
 from lora_rm.training.origin import read_origin
 from tests.tiny import PAIRS, make_backbone
@@ -19,6 +20,7 @@ from tests.training.helpers import ATTRIBUTES, FLIPPED, THUMBS, crash, fit, rate
 
 pytestmark = pytest.mark.usefixtures("no_report")
 HARD = {"train.max_steps": 12, "train.learning_rate": 3e-3, "train.best_by": "last", "data.eval": []}
+SMALL = {"train.max_steps": 1, "train.epochs": 1, "train.hardening": False}
 
 
 def scale(attribute, offset, slope):
@@ -87,7 +89,7 @@ def finding(result):
     (found,) = [
         each
         for each in result.summary["verdict"]
-        if "earlier" in each["text"] and "works" not in each["text"]
+        if "earlier" in each["text"] and "model passed" not in each["text"]
     ]
     return found
 
@@ -165,31 +167,54 @@ def test_a_later_update_that_unlearns_is_found_out_on_the_first_hold_out(second,
     assert {repr(each.prompt) for each in held_out} <= {repr(each.prompt) for each in anchor.records()}
 
 
+def said(numbers, chosen="Yes!", rejected="Nope"):
+    return [{"prompt": f"Say {n}.", "chosen": chosen, "rejected": rejected} for n in numbers]
+
+
+def decision(result):
+    return decide([each["level"] for each in result.summary["verdict"]])
+
+
+@pytest.fixture
+def no_probes(monkeypatch):
+    """They fool any tiny model, which would decide every verdict."""
+    monkeypatch.setattr("lora_rm.evaluation.examination.run_probes", lambda *arguments: {})
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_probes")
 @pytest.mark.parametrize(
-    ("earlier", "level"), [("held out", "warning"), ("reversed", "bad"), ("cross-validated", "bad")]
+    ("prompts", "test", "expected"),
+    [
+        pytest.param(40, None, "use with care", id="cross-validated"),
+        pytest.param(4, None, "do not use", id="cross-validated and too few"),
+        pytest.param(40, said(range(40, 70)), "use with care", id="held out"),
+        pytest.param(40, said(range(40, 70), "Nope", "Yes!"), "do not use", id="reversed"),
+    ],
 )
-def test_a_small_update_is_shown_to_work_by_an_earlier_hold_out_alone(backbone, tmp_path, earlier, level):
-    def pairs(numbers, sides=("chosen", "rejected")):
-        return [{"prompt": f"Say {n}.", **dict(zip(sides, ("Yes!", "Nope"), strict=True))} for n in numbers]
+def test_a_small_update_stands_on_an_earlier_run_that_passed(backbone, tmp_path, prompts, test, expected):
+    settings = {"train.hardening": False} | ({"train.epochs": 0} if test else {})
+    first = fit(backbone, said(range(prompts)), tmp_path / "first", settings, eval_data=test)
+    assert (first.summary["data"]["cross_validated"], decision(first)) == (test is None, expected)
+    second = update(first, tmp_path / "second", said(range(100, 140)), SMALL)
+    assert decision(second) == lora_rm.evaluate(second.folder, probes=0)["decision"] == expected
+    assert "too few prompts (4)" in second.summary["verdict"][0]["text"]
+    assert ("only what it remembers" in finding(second)["text"]) == (test is None)
+    assert lora_rm.evaluate(second.folder, said(range(200, 203)), probes=0)["decision"] == "do not use"
+    assert decision(update(second, tmp_path / "third", said(range(300, 340)), SMALL)) == expected
 
-    def headline(verdict):
-        return next(each for each in verdict if "too few prompts" in each["text"])["level"]
 
-    test = {
-        "held out": pairs(range(40, 70)),
-        "reversed": pairs(range(40, 70), ("rejected", "chosen")),
-        "cross-validated": None,
-    }
-    settings = {"train.hardening": False, "train.epochs": 0} if test[earlier] else {"train.hardening": False}
-    first = fit(backbone, pairs(range(40)), tmp_path / "first", settings, eval_data=test[earlier])
-    assert first.summary["data"]["cross_validated"] == (earlier == "cross-validated")
-    second = update(
-        first, tmp_path / "second", pairs(range(100, 130)), {"train.max_steps": 1, "train.epochs": 1}
-    )
-    assert headline(second.summary["verdict"]) == level
-    assert headline(lora_rm.evaluate(second.folder, probes=0)["verdict"]) == level
-    assert headline(lora_rm.evaluate(second.folder, pairs(range(200, 203)), probes=0)["verdict"]) == "bad"
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_probes")
+def test_a_small_update_that_got_worse_cannot_stand_on_the_earlier_run(backbone, tmp_path):
+    first = fit(backbone, said(range(40)), tmp_path / "first", {"train.hardening": False})
+    second = update(first, tmp_path / "second", said(range(100, 200)), SMALL)
+    reversed_labels = said(range(300, 340), "Nope", "Yes!")
+    third = update(second, tmp_path / "third", reversed_labels, SMALL | {"train.max_steps": 24})
+    assert (decision(second), decision(third)) == ("use with care", "do not use")
+    assert "got worse" in finding(third)["text"]
+    assert "too few prompts to tell" in third.summary["verdict"][0]["text"]
+    assert len(read_origin(third.folder).anchor.rows) == 40 + 10
 
 
 @pytest.mark.slow
