@@ -87,7 +87,7 @@ class Record:
     group: int | None = None
     """The key of what it is held out with, if that is given: by `data.hold_out_by`, or in a hold-out file."""
     scores: Sequence[Label] = field(default=(), compare=False)
-    """Those of a scored list. Only its `comparisons` train, and a hold-out file has only those."""
+    """Those of a scored list. Only its `comparisons` train."""
     response_columns: Sequence[Mapping[str, Any]] = field(default=(), compare=False)
     """Of a list: each response's own short fields, for `--gold`. They are neither cached nor stored."""
 

@@ -11,21 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from lora_rm.config.data import Source
-from lora_rm.data.export import export_rows
+from lora_rm.data.export import export_pair
 from lora_rm.data.formats.stored import (
     GROUP,
+    SCORES,
     export_ranking,
     export_record,
     group_field,
     read_group,
     read_ranking,
+    read_scores,
+    scores_field,
     template_kwargs,
 )
 from lora_rm.data.sources.rows import Row
 from lora_rm.data.sources.stream import read_rows
 from lora_rm.errors import DataError
 from lora_rm.files import atomic_file
-from lora_rm.records import Comparison, Record, as_messages, digest
+from lora_rm.records import Comparison, Label, Record, as_messages, digest
 
 # "source" and "row" record where a comparison came from, so the user's columns of those names are renamed.
 _RENAMED_COLUMNS = {"source": "source column", "row": "row column"}
@@ -52,7 +55,11 @@ def _comparison_lines(records: Iterable[Record], *, as_pairs: bool) -> Iterator[
             for key, value in record.columns.items()
             if key not in _READ_AS_LABELS
         }
-        for row in export_rows(record) if as_pairs else [export_ranking(record)]:
+        pairs = (
+            export_pair(record, each) | scores_field(record, {each.chosen: 0, each.rejected: 1})
+            for each in record.comparisons
+        )
+        for row in pairs if as_pairs else [export_ranking(record)]:
             yield {**columns, **row, **group_field(record), "source": record.source, "row": record.row}
 
 
@@ -94,11 +101,12 @@ def _record(row: Row) -> Record:
         else:
             responses = [as_messages(fields[side], "assistant") for side in ("chosen", "rejected")]
             comparisons = [Comparison(0, 1, fields.get("probability", 1.0))]
+        scores = read_scores(fields, len(responses))
     except DataError as error:
         raise DataError(f"{row.where}: {error}") from None
     source, number = fields.pop("source", row.file), fields.pop("row", row.number)
     fields |= {name: fields.pop(stored) for name, stored in _RENAMED_COLUMNS.items() if stored in fields}
-    not_columns = (*texts, "probability", "tools", "chat_template_kwargs", GROUP)
+    not_columns = (*texts, "probability", "tools", "chat_template_kwargs", GROUP, SCORES)
     columns = {key: value for key, value in fields.items() if key not in not_columns}
     return Record(
         prompt,
@@ -109,6 +117,7 @@ def _record(row: Row) -> Record:
         number,
         columns,
         group=read_group(fields),
+        scores=scores,
     )
 
 
@@ -119,7 +128,10 @@ def _joined(parts: list[Record]) -> Record:
     responses = {digest(response): response for part in parts for response in part.responses}
     places = {key: place for place, key in enumerate(responses)}
     comparisons = []
+    scores: dict[tuple[int, float], Label] = {}
     for part in parts:
         own = [places[digest(response)] for response in part.responses]
         comparisons += [replace(c, chosen=own[c.chosen], rejected=own[c.rejected]) for c in part.comparisons]
-    return replace(parts[0], responses=list(responses.values()), comparisons=comparisons)
+        scores |= {(own[s.response], s.value): replace(s, response=own[s.response]) for s in part.scores}
+    joined = replace(parts[0], responses=list(responses.values()), comparisons=comparisons)
+    return replace(joined, scores=list(scores.values()))

@@ -16,7 +16,7 @@ from lora_rm.data.report import ReadReport
 from lora_rm.files import write_json
 from lora_rm.records import text_of
 from tests.tiny import PAIRS
-from tests.training.helpers import run, write_rows
+from tests.training.helpers import THUMBS, run, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
@@ -58,6 +58,29 @@ def test_small_rankings_stay_pairs(tmp_path):
     assert ["chosen" in json.loads(line) for line in path.read_bytes().splitlines()] == [True] * 18
     found = list(read_holdout(path))
     assert (labelled(found), len(found)) == (labelled(records), 3)
+
+
+@pytest.mark.parametrize("reversed_columns", [[], ["scores"]])
+@pytest.mark.parametrize(("size", "others"), [(2, []), (4, []), (80, []), (4, THUMBS)])
+def test_scores_are_read_back_from_pairs_rankings_and_whole_records(tmp_path, size, others, reversed_columns):
+    def scores(records):
+        return sorted(
+            (text_of(r.responses[s.response]), s.value, s.is_negated) for r in records for s in r.scores
+        )
+
+    records = read([ranking(number, size) for number in range(3)], lower_is_better=reversed_columns)
+    records += read(others) if others else []
+    write_holdout(path := tmp_path / "holdout.jsonl", lambda: records)
+    assert len(scores(records)) == 3 * size
+    assert scores(read_holdout(path)) == scores(records)
+    assert labelled(read(path)) == labelled(records)
+
+
+@pytest.mark.parametrize("damage", [{"response": 2}, {"value": "high"}, {"colour": 1}])
+def test_a_damaged_score_is_named(tmp_path, damage):
+    row = PAIRS[0] | {"hold_out_values": [{"response": 0, "kind": "rating", "value": 3} | damage]}
+    with pytest.raises(lora_rm.DataError, match=r"holdout\.jsonl.*1.*hold_out_values"):
+        list(read_holdout(write_rows(tmp_path / "holdout.jsonl", [row])))
 
 
 def test_a_damaged_ranking_is_named(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from scipy.special import expit
 
 import lora_rm
+from lora_rm.data.formats.stored import SCORES
 from lora_rm.errors import ConfigError, DataError
 from tests.tiny import PAIRS
 
@@ -196,6 +197,10 @@ def test_a_run_on_scored_lists_has_the_curve(backbone, tmp_path):
     page = (run / "report.html").read_text("utf-8")
     assert "Best of n, by the score" in page and "<td>50.0</td>" in page
     first = lora_rm.evaluate(run, probes=0)["best_of_n"][0]
+    assert (first["by"], first["value"]) == ("the score", pytest.approx(50))
+    held_out = [json.loads(line) for line in (run / "holdout.jsonl").read_bytes().splitlines()]
+    write(run / "holdout.jsonl", [{k: v for k, v in row.items() if k != SCORES} for row in held_out])
+    first = lora_rm.evaluate(run, probes=0)["best_of_n"][0]  # As earlier releases stored it.
     assert (first["by"], first["value"]) == ("the win rate", pytest.approx(0.5))
     first = lora_rm.evaluate(run, [row | {"gold": [1, 0, 0]} for row in rows], gold="gold", probes=0)
     assert [first["best_of_n"][0][key] for key in ("value", "gold")] == pytest.approx([50, 1 / 3])

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,26 @@ from lora_rm.data.formats.values import Fields
 from lora_rm.records import Comparison, Label, Record, as_messages
 from lora_rm.text.values import Malformed
 
-GROUP = "hold_out_group"
+GROUP, SCORES = "hold_out_group", "hold_out_values"
 
 
 def group_field(record: Record) -> dict[str, str]:
     """As text, since many readers of JSON round long numbers."""
     return {} if record.group is None else {GROUP: f"{record.group:016x}"}
+
+
+def scores_field(record: Record, place: dict[int, int]) -> dict[str, Any]:
+    """A scored list's scores, for the best-of-N curve. `place` says where a row has each of its responses."""
+    entries = [_label_entry(each, place) for each in record.scores if each.response in place]
+    return {SCORES: entries} if entries else {}
+
+
+def read_scores(fields: Fields, responses: int) -> list[Label]:
+    with suppress(TypeError):
+        scores = [Label(**entry) for entry in fields.get(SCORES) or ()]
+        if all(each.response in range(responses) and math.isfinite(each.value) for each in scores):
+            return scores
+    raise Malformed(SCORES, "is not as a run wrote it. Restore the file")
 
 
 def export_ranking(record: Record) -> dict[str, Any]:
@@ -43,6 +58,7 @@ def export_ranking(record: Record) -> dict[str, Any]:
         "responses": responses,
         "comparisons": ranges,
         **({"labels": [_label_entry(each, place) for each in record.labels]} if record.labels else {}),
+        **scores_field(record, place),
         **template_fields(record),
     }
 
@@ -94,6 +110,7 @@ def read_ranking(fields: Fields) -> Item:
         raise Malformed(
             "comparisons", f"is not as a run wrote it ({error!r:.120}). Restore the file"
         ) from None
+    item.scores = read_scores(fields, len(responses))
     if isinstance(fields.get("labels"), list):
         item.stored = _stored_record(fields, item)
     return item
