@@ -5,7 +5,7 @@ A number with nothing to measure is NaN here, `null` in JSON and "n/a" in print.
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from lora_rm.display import counted
@@ -75,6 +75,10 @@ class Figure:
     @property
     def high(self) -> float:
         return self.interval[1]
+
+    def widened(self, factor: float, bounds: tuple[float, float]) -> Self:
+        low, high = (self.value + factor * (end - self.value) for end in self.interval)
+        return replace(self, interval=(max(low, bounds[0]), min(high, bounds[1])))
 
     def span(self, show: Show) -> str:
         return "" if math.isnan(self.low) else f"{show(self.low)} to {show(self.high)}"

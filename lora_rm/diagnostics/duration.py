@@ -5,9 +5,11 @@ from lora_rm.config.schema import Config
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.planning.result import Plan
 from lora_rm.planning.work import Speed, Work, estimate_reading
-from lora_rm.training.hardening import EDITS_A_RESPONSE, LABELLED_RESPONSES, edited_responses
+from lora_rm.training.editor import LABELLED_RESPONSES
+from lora_rm.training.hardening import EDITS_A_RESPONSE, edited_responses
 from lora_rm.training.optimizer import Schedule
 from lora_rm.training.settings import USUAL_DEPTH, chooses_depth, fits_new_head
+from lora_rm.training.step_edits import SEQUENCES_A_STEP, has_step_edits
 from lora_rm.training.validation import Validator
 from lora_rm.training.warm_start import MORE_WITHOUT_STEPS
 
@@ -45,6 +47,9 @@ def stage_seconds(
         stages["warm_start"] = _fitting(config, plan, read) + a_sequence * (first + kept * (read - first))
 
     stages |= {"steps": kept * speed.seconds(work), "evaluations": 0.0, "hardening": 0.0}
+    if has_step_edits(config):
+        own = batch_size_for(config, store) * sequences / len(store.examples())
+        stages["steps"] *= 1 + SEQUENCES_A_STEP / own
     evaluations = 0
     if data.eval and not data.is_cross_validated:
         evaluations = Validator(config, data, Schedule(config, store)).evaluations

@@ -131,7 +131,15 @@ def evaluate(
         if stores:
             temperature = _save_temperature(stores[number], assessment)
         figures = replace(
-            measure_model(examples, values, readout, trained=keys, temperature=temperature, by=by),
+            measure_model(
+                examples,
+                values,
+                readout,
+                trained=keys,
+                temperature=temperature,
+                by=by,
+                is_cross_validated=is_cross_validated,
+            ),
             truncated=sum(cut),
             benchmark=inputs.benchmark.score(examples, assessment.rewards) if inputs.benchmark else None,
         )

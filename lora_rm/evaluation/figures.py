@@ -113,11 +113,15 @@ def measure_model(
     trained: Indices | None = None,
     temperature: float = 1.0,
     by: Sequence[str] = (),
+    is_cross_validated: bool = False,
 ) -> ModelFigures:
     """`trained` is the `ties` of what the model was trained on, and `by` names columns to slice by."""
-    pairs = all_pairs(examples, values)
+    pairs, *given = (
+        replace(each, is_cross_validated=is_cross_validated)
+        for each in (all_pairs(examples, values), *judgment_sets(examples, values, readout))
+    )
     of_pairs, sets = _in_parts(pairs, trained, by), []
-    for judged in judgment_sets(examples, values, readout):
+    for judged in given:
         is_all_pairs = judged.subject == PAIRS and len(judged.examples) == len(pairs.examples)
         sets.append(of_pairs if is_all_pairs else _in_parts(judged, trained, by))
     return ModelFigures(sets, of_pairs, measure_gaps(pairs, temperature), judges=examples.judges())

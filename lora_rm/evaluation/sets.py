@@ -15,6 +15,9 @@ from lora_rm.data.examples import AnyExamples, Floats, Mask
 from lora_rm.evaluation import estimates
 from lora_rm.figures import PAIRS, Agreement, Figure, Subject
 
+# Each label both tests one head and teaches the others, so the folds' errors agree. Found by simulation.
+CROSS_VALIDATED_WIDTH = 1.3
+
 
 @dataclass(frozen=True)
 class Line:
@@ -35,6 +38,7 @@ class JudgmentSet(Generic[AnyExamples]):
     outputs: Floats
     """The reward, or the attribute's raw output, of each response id."""
     line: Line = Line()
+    is_cross_validated: bool = False
 
     def select(self, which: Any) -> Self:
         return replace(self, examples=self.examples.select(which))
@@ -64,6 +68,10 @@ class JudgmentSet(Generic[AnyExamples]):
         longer, shorter = (rule._value() for rule in rules)
         if intervals:
             figure, lead = self.against(rules[1] if shorter > longer else rules[0])
+            if self.is_cross_validated:
+                lowest = -1 if self.subject.kind == "rating" else 0
+                figure = figure.widened(CROSS_VALIDATED_WIDTH, (lowest, 1))
+                lead = lead.widened(CROSS_VALIDATED_WIDTH, (lowest - 1, 1 - lowest))
         else:
             figure, lead = Figure(self._value(), baseline=max(longer, shorter)), Figure()
         prompts = len(np.unique(self.examples.group))

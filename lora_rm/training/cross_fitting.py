@@ -26,6 +26,10 @@ class CrossFitting:
         if len(groups) > 1:
             self._halves = [picking.select(np.isin(picking.group, groups[half::2])) for half in (0, 1)]
 
+    def crossed(self) -> list[tuple[Store, Store]]:
+        """Each half, with the one that picks for it."""
+        return list(zip(self._halves, reversed(self._halves), strict=True))
+
     def offer(self, outputs: Tensor, key_on: Callable[[Store], tuple[float, float]]) -> None:
         """Of weights that compete. A lower key is better."""
         for half, store in enumerate(self._halves):

@@ -1,7 +1,8 @@
 """A linear head fitted to frozen features, with cross-validation by prompt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class HeadFit:
     weight: Floats
     regularization: float
     loss: float
-    """Cross-validated, like `accuracy`: each comparison is judged by a head that never saw its group."""
+    """Cross-validated, like `accuracy`, and a little too good, since it picked `regularization`."""
     accuracy: float
     gain: float
     """How much lower `loss` is than that of a head of zeros."""
@@ -38,6 +39,8 @@ class HeadFit:
     """(width, folds + 1): each fold's, and then `weight`."""
     fold: NDArray[np.int64]
     """For each sequence, the head that never saw it."""
+    inner_losses: Floats
+    """For each fold, the loss that picked its strength. In a nested fit, its own labels had no part in it."""
 
     def unseen_outputs(self, features: Floats) -> Floats:
         """For the first sequences of the fit. Gaps leave a head's level free, so all get that of `weight`."""
@@ -45,9 +48,9 @@ class HeadFit:
         outputs += outputs[:, -1].mean() - outputs.mean(axis=0)
         return np.asarray(outputs[np.arange(len(features)), self.fold[: len(features)]])
 
-    def fold_levels(self, features: Floats) -> Floats:
-        """For each of those sequences, how far its fold's mean unseen output lies above that of all."""
-        outputs, fold = self.unseen_outputs(features), self.fold[: len(features)]
+    def fold_levels(self, outputs: Floats) -> Floats:
+        """For each of those sequences, how far its fold's mean output lies above that of all."""
+        fold = self.fold[: len(outputs)]
         return np.asarray(np.bincount(fold, outputs)[fold] / np.bincount(fold)[fold] - outputs.mean())
 
 
@@ -59,6 +62,7 @@ def fit_head(
     squared: Mask | None = None,
     taught: Mask | None = None,
     strengths: Sequence[float] = _STRENGTHS,
+    nested: bool = False,
 ) -> HeadFit:
     """Minimise the weighted mean of Bradley-Terry and the two penalties, plus strength / 2 * |w|².
 
@@ -66,6 +70,7 @@ def fit_head(
     `groups` labels the comparisons, with at least two labels; a group is never split between folds.
     Comparisons that `squared` marks cost half their squared gap, less the margin, as ratings do.
     With `taught`, the heads learn from those comparisons alone, and are still judged on all.
+    With `nested`, each fold's strength is picked by a cross-validation of the other folds alone.
     Centring is part of the fit, or the first steps would spend themselves on undoing the head's offset.
     """
     probability, margin = (values.double().numpy()[:, None] for values in targets.adjusted(settings))
@@ -91,18 +96,20 @@ def fit_head(
     basis /= spread[:, None]
     rotated = features @ basis
 
-    # One column for each fold's head, and a last one for the head that sees everything.
     fold = _assign_folds(groups)
     folds = int(fold.max()) + 1
     sequence_fold = np.full(len(features), folds)
     sequence_fold[targets.rejected] = sequence_fold[targets.chosen] = fold
-    shares = weight[:, None] * (fold[:, None] != np.arange(folds + 1))
+    # One column for each fold's head, one for the head that sees everything, and one for each two folds.
+    twos = list(combinations(range(folds), 2)) if nested else []
+    left_out = [*((each,) for each in range(folds)), (), *twos]
+    shares = weight[:, None] * np.stack([~np.isin(fold, each) for each in left_out], axis=1)
     if taught is not None:
         shares *= taught[:, None]
     shares /= np.maximum(shares.sum(axis=0), 1e-300)
 
     def objective(flat: Floats, stretch: Floats, strength: float) -> tuple[float, Floats]:
-        heads = flat.reshape(-1, folds + 1) * stretch
+        heads = flat.reshape(-1, len(left_out)) * stretch
         rewards = rotated @ heads
         gaps, sums = difference @ rewards - margin, total @ rewards
         losses = np.logaddexp(0, gaps) - probability * gaps + settings.centering * sums**2
@@ -119,27 +126,38 @@ def fit_head(
         value = (shares * losses).sum() + strength / 2 * (heads**2).sum()
         return float(value), ((rotated.T @ slopes + strength * heads) * stretch).reshape(-1)
 
-    def loss_of(gaps: Floats) -> float:
+    def loss_of(gaps: Floats, among: Mask | bool = True) -> float:
         shifted = gaps - margin[:, 0]
         losses = np.logaddexp(0, shifted) - probability[:, 0] * shifted
-        return float(weight @ (losses if squared is None else np.where(squared, shifted**2 / 2, losses)))
+        losses = losses if squared is None else np.where(squared, shifted**2 / 2, losses)
+        return float(np.average(losses, weights=weight * among + 1e-300))
 
-    heads = np.zeros((len(basis), folds + 1))
+    def inner_loss(by_head: Floats, outer: int) -> float:
+        columns = [left_out.index(tuple(sorted({outer, each}))) for each in range(folds)]
+        return loss_of(by_head[rows, np.array(columns)[fold]], fold != outer)
+
+    heads = np.zeros((len(basis), len(left_out)))
     fits: list[HeadFit] = []
     for strength in strengths:
         stretch = 1 / np.sqrt(np.maximum(eigenvalues, 0) + strength)[:, None]
         start, options = (heads / stretch).reshape(-1), {"maxiter": 200, "ftol": 1e-10}
         solved = minimize(objective, start, (stretch, strength), "L-BFGS-B", jac=True, options=options)
         heads = solved.x.reshape(heads.shape) * stretch
-        gaps = (difference @ (rotated @ heads))[rows, fold]
+        by_head, own = difference @ (rotated @ heads), basis @ heads[:, : folds + 1]
+        gaps = by_head[rows, fold]
         loss, right = loss_of(gaps), accuracy(gaps, probability[:, 0])
+        inner = np.array([inner_loss(by_head, each) if nested else loss for each in range(folds)])
         gain = loss_of(0 * gaps) - loss
-        fits.append(
-            HeadFit(basis @ heads[:, -1], strength, loss, right, gain, gaps, basis @ heads, sequence_fold)
-        )
-        if len(fits) - 1 - np.argmin([fit.loss for fit in fits]) >= _WORSE_IN_A_ROW:
+        fits.append(HeadFit(own[:, -1], strength, loss, right, gain, gaps, own, sequence_fold, inner))
+        picks = np.argmin([[*fit.inner_losses, fit.loss] for fit in fits], axis=0)
+        if len(fits) - 1 - picks.max() >= _WORSE_IN_A_ROW:
             break
-    return min(fits, key=lambda fit: fit.loss)
+    return replace(
+        fits[int(picks[-1])],
+        gaps=np.array([fit.gaps for fit in fits])[picks[fold], rows],
+        heads=np.stack([fits[pick].heads[:, at] for at, pick in enumerate(picks)], axis=1),
+        inner_losses=np.min([fit.inner_losses for fit in fits], axis=0),
+    )
 
 
 def narrowed(values: Any) -> Floats:

@@ -212,6 +212,7 @@ class Outputs:
             self.model.head.readout,
             trained=self._trained_prompts(),
             temperature=self._temperature(store, values) or 1.0,
+            is_cross_validated=self.data.is_cross_validated,
         )
         sides, model = values.double().numpy()[store.sides], self.model
         held_out = Assessment.of_run(self._folder, self.data.eval_records(), sides, model.head.readout)

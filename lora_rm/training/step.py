@@ -3,25 +3,28 @@
 import gc
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lora_rm.batching.microbatches import MicroBatch, split_step
+from lora_rm.batching.collators import Batch
+from lora_rm.batching.microbatches import MicroBatch, split_by_budget, split_step
 from lora_rm.batching.schedule import Step
 from lora_rm.config.schema import Config
+from lora_rm.data.examples import Indices
 from lora_rm.data.store import Store
 from lora_rm.errors import TrainingError
 from lora_rm.model.device import is_out_of_memory
 from lora_rm.model.offloading import offloading
 from lora_rm.model.overflow import widen
 from lora_rm.model.reward_model import RewardModel
-from lora_rm.records import digest
+from lora_rm.records import Encoded, digest
 from lora_rm.training.checkpoint import Memory, Tensors
 from lora_rm.training.distributed import Processes
 from lora_rm.training.objective import Objective
@@ -32,6 +35,7 @@ from lora_rm.training.optimizer import (
     restore_optimizer,
     set_weights,
 )
+from lora_rm.training.step_edits import StepEdits, edit_loss
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +77,9 @@ class Stepper:
         checkpoint_blocks: int = 0,
         processes: Processes | None = None,
         objective: Objective | None = None,
+        edits: StepEdits | None = None,
     ) -> None:
-        self.model, self.store, self.config = model, store, config
+        self.model, self.store, self.config, self.edits = model, store, config, edits
         self.processes = processes or Processes()
         self.token_budget, self.checkpoint_blocks = token_budget, checkpoint_blocks
         self.objective = objective or Objective(store, config, model.device)
@@ -194,31 +199,51 @@ class Stepper:
         device = self.model.device
         sums, weight = torch.zeros(5, device=device), step.total_weight or 1.0
         for number, batch in enumerate(batches):
-            # Pieces that cannot be in memory together: get their outputs without a graph, find the loss's
-            # gradient with respect to those, then run each piece again to pass that gradient on.
-            *early, last = range(len(batch.pieces))
-            with torch.no_grad():
-                held = [self._outputs(step, batch, number, piece).requires_grad_() for piece in early]
-            with self._offloading:
-                outputs = self._outputs(step, batch, number, last)
-            loss, counts = self.objective.loss(torch.cat([*held, outputs]), batch.examples, batch.ids)
-            sums[:3] += torch.cat([loss.detach()[None] / weight, counts])
-            (loss / weight * scale).backward()
-            for piece in early:
-                with self._offloading:
-                    outputs = self._outputs(step, batch, number, piece)
-                outputs.backward(held[piece].grad)
+            with self._with_gradient(step, batch.pieces, number) as outputs:
+                loss, counts = self.objective.loss(outputs, batch.examples, batch.ids)
+                sums[:3] += torch.cat([loss.detach()[None] / weight, counts])
+                (loss / weight * scale).backward()
         sums[3] += sum(piece.tokens for batch in batches for piece in batch.pieces)
         sums[4] += len(batches)
+        if self.edits:
+            sums[3] += self._accumulate_edits(step, *self.edits.draw(step.number, self.processes), scale)
         return sums
 
-    def _outputs(self, step: Step, batch: MicroBatch, number: int, piece: int) -> Tensor:
+    def _accumulate_edits(self, step: Step, sequences: list[Encoded], pairs: Indices, scale: float) -> int:
+        """Return how many tokens that took."""
+        if not sequences:
+            return 0
+        groups = split_by_budget(sequences, self.token_budget, self.model.collator)
+        pieces = [self.model.collator([sequences[at] for at in group]) for group in groups]
+        places, readout = np.argsort(np.concatenate(groups)), self.objective.readout(self.parameters)
+        with self._with_gradient(step, pieces, -1) as outputs:
+            (edit_loss(outputs, places[pairs], readout) * scale).backward()
+        return sum(piece.tokens for piece in pieces)
+
+    @contextmanager
+    def _with_gradient(self, step: Step, pieces: Sequence[Batch], number: int) -> Iterator[Tensor]:
+        """The outputs of pieces that cannot be in memory together, for one `backward`.
+
+        All but the last are got without a graph, and run again afterwards to pass their gradient on.
+        """
+        *early, last = range(len(pieces))
+        with torch.no_grad():
+            held = [self._outputs(step, pieces, number, piece).requires_grad_() for piece in early]
+        with self._offloading:
+            outputs = self._outputs(step, pieces, number, last)
+        yield torch.cat([*held, outputs])
+        for piece in early:
+            with self._offloading:
+                outputs = self._outputs(step, pieces, number, piece)
+            outputs.backward(held[piece].grad)
+
+    def _outputs(self, step: Step, pieces: Sequence[Batch], number: int, piece: int) -> Tensor:
         if self.config.model.dropout or self.config.lora.dropout:
             # A piece that runs twice drops the same units, and a checkpoint needs no random state.
             torch.manual_seed(
                 digest([self.config.train.seed, step.number, self.processes.rank, number, piece])
             )
-        return self.model.outputs(batch.pieces[piece])
+        return self.model.outputs(pieces[piece])
 
     def _add_gradients(self) -> list[Tensor]:
         """Sum the gradients over the processes, in one exchange."""

@@ -29,6 +29,7 @@ from lora_rm.training.origin import Origin
 from lora_rm.training.outputs import Outputs
 from lora_rm.training.resume import how_to_resume, how_to_train_again
 from lora_rm.training.step import Stepper
+from lora_rm.training.step_edits import step_edits
 from lora_rm.training.validation import TRIAL_SHARE, Validator, selection_loss
 from lora_rm.training.warm_start import WarmStart
 
@@ -56,6 +57,7 @@ class Trainer:
             checkpoint_blocks=state.memory.checkpoint_blocks,
             processes=processes,
             objective=objective,
+            edits=step_edits(model, data.train, config, origin.earlier_readout),
         )
         self.validator = Validator(config, data, self.schedule)
         self.outputs = Outputs(config, processes, data, model, state, origin, self.validator, objective)
@@ -112,9 +114,11 @@ class Trainer:
                 self.data.train, start.features, Features(start.features.ids, change)
             )
         elif start.fit or self.model.has_stored_head:
-            # Weights that the user's own loss never touched are not the model that was asked for.
-            may_win = not (callable(self.config.loss.kind) and has_steps)
-            self._evaluate("warm_start" if start.fit else "initial", competes=may_win)
+            # Weights that the user's own loss or the edits never touched are not what was asked for.
+            is_untouched = callable(self.config.loss.kind) or (start.fit and self.stepper.edits)
+            self._evaluate(
+                "warm_start" if start.fit else "initial", competes=not (has_steps and is_untouched)
+            )
         if start.fit and has_steps:
             set_weights(self.stepper.parameters, self._scaled(self._starting_factor))
             self.save()
@@ -266,15 +270,15 @@ class Trainer:
         if not self.config.train.hardening:
             return {}
         head, train, started = self.model.head, self.data.train, self.monitor.seconds()
-        forward, cost = self.monitor.forward(), partial(self.validator.cost_of_change, head, train)
+        forward = self.monitor.forward()
         self.validator.keep_features(forward)
-        hardened = harden(forward, train, self.config, self._features, cost)
-        if hardened is None:
+        found = harden(forward, train, self.config, self._features)
+        if found is None:
             return {}
-        self.validator.add_unseen_change(train, hardened.unseen_change)
-        self.state.hardening = {**hardened.figures, "seconds": self.monitor.seconds() - started}
-        offsets = self.stepper.objective.moved_offsets(hardened.moves.values, train, hardened.moves.ids)
-        return {f"{head.layer_name}.weight": head.weight.detach().cpu() + hardened.change, **offsets}
+        share = self.validator.pick_share(head, train, found)
+        self.state.hardening = {**found.figures(share), "seconds": self.monitor.seconds() - started}
+        offsets = self.stepper.objective.moved_offsets(share * found.moves.values, train, found.moves.ids)
+        return {f"{head.layer_name}.weight": head.weight.detach().cpu() + share * found.change, **offsets}
 
     @property
     def _result(self) -> Tensors:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from lora_rm.model.head import Head
 from lora_rm.training.checkpoint import Evaluation, RunState, Tensors
 from lora_rm.training.cross_fitting import CrossFitting
 from lora_rm.training.forward import Features, Forward
+from lora_rm.training.hardening import Hardening
 from lora_rm.training.optimizer import Schedule, copy_weights
 
 _MOST_EVALUATIONS = 10
@@ -75,21 +77,16 @@ def _outputs(values: Tensor, readout: Readout) -> Tensor:
     return values[:, 1:] if readout.attributes else values
 
 
-def _stored(judged: JudgmentSet[Store], is_result: bool) -> Json:
-    if is_result:
-        return measure_set(judged).whole_json()
-    return judged.agreement(intervals=False).to_json(intervals=False)
-
-
 class Validator:
     """Measures the held-out data, and holds the best weights so far with the rewards that they gave."""
 
     def __init__(self, config: Config, data: PreparedData, schedule: Schedule) -> None:
         self._features: Tensor | None = None
         self._unseen_change: Tensor | None = None
+        self._hardening_change = torch.zeros(())
         self.best_weights: Tensors = {}
         self.best_values: Tensor | None = None
-        self._store, self._schedule = data.eval, schedule
+        self._store, self._is_cross_validated, self._schedule = data.eval, data.is_cross_validated, schedule
         self._settings, self._length_penalty = config.train, config.loss.length_penalty
         self._cross_fitting = CrossFitting(data.eval, config.train.best_source)
         self.evaluations = 0
@@ -146,35 +143,35 @@ class Validator:
         ids = self._ids_in(train)
         self._features, self._unseen_change = features[ids], unseen_change[ids]
 
-    def add_unseen_change(self, train: Store, change: Features) -> None:
-        self._unseen_change = self._unseen_change_with(train, change)
-
-    def _unseen_change_with(self, train: Store, change: Features) -> Tensor | None:
-        if self._unseen_change is None:
-            return None
-        ids, total = self._ids_in(train), self._unseen_change.clone()
-        is_known = np.isin(ids, change.ids)
-        total[torch.from_numpy(is_known)] += change[ids[is_known]]
-        return total
-
-    def cost_of_change(self, head: Head, train: Store, change: Tensor, unseen_change: Features) -> float:
-        """How much the loss rises if `change` is added to the head. Infinite with too few labels to tell."""
-        if self._store is None or self._features is None or len(self._store.examples()) < _FEWEST_TO_TELL:
-            return math.inf
-
-        def loss(outputs: Tensor, correction: Tensor | None) -> float:
-            values = head.readout.values(
-                (outputs if correction is None else outputs + correction).double().numpy()
-            )
-            return selection_loss(
-                self.figures(torch.from_numpy(values).float(), head.readout), self._settings
-            )
-
-        outputs = head.outputs_on_host(self._features)
-        moves = self._features @ change.T
+    def pick_share(self, head: Head, train: Store, hardening: Hardening) -> float:
+        """How much of the change to take. Each half's figures then get what the other half would take."""
+        if self._store is None or self._features is None:
+            return hardening.shares[-1]
+        store, outputs = self._store, head.outputs_on_host(self._features)
         # The labels' scales follow the mean.
-        changed = loss(outputs + moves - moves.mean(0), self._unseen_change_with(train, unseen_change))
-        return changed - loss(outputs, self._unseen_change)
+        moves = (self._features - self._features.mean(0)) @ hardening.change.T
+        unseen = torch.zeros_like(moves)
+        if self._unseen_change is not None:
+            ids, outputs = self._ids_in(train), outputs + self._unseen_change
+            is_known = np.isin(ids, hardening.unseen_change.ids)
+            unseen[torch.from_numpy(is_known)] = hardening.unseen_change[ids[is_known]]
+        moves += unseen
+
+        def loss(part: Store, share: float) -> float:
+            values = torch.from_numpy(head.readout.values((outputs + share * moves).double().numpy()))
+            return selection_loss(self.figures(values.float(), head.readout, store=part), self._settings)
+
+        def picked_on(part: Store) -> float:
+            if len(store.examples()) < _FEWEST_TO_TELL:
+                return hardening.shares[-1]
+            return hardening.share_for(lambda share: loss(part, share) - loss(part, 0))
+
+        share = picked_on(store)
+        self._hardening_change = share * unseen
+        for own, other in self._cross_fitting.crossed():
+            ids = own.response_ids()
+            self._hardening_change[ids] = (share * unseen + (picked_on(other) - share) * moves)[ids]
+        return share
 
     def _ids_in(self, train: Store) -> Indices:
         assert self._store is not None
@@ -183,9 +180,10 @@ class Validator:
     def correction(self, values: Tensor, readout: Readout) -> Tensor:
         """What to add to the outputs behind a result's `values`, so that their labels had no say in them."""
         if self._unseen_change is not None:
-            return self._unseen_change
+            return self._unseen_change + self._hardening_change
         best = values if self.best_values is None else self.best_values
-        return self._cross_fitting.correction(_outputs(best, readout), _outputs(values, readout))
+        picked = self._cross_fitting.correction(_outputs(best, readout), _outputs(values, readout))
+        return picked + self._hardening_change
 
     def figures(
         self, values: Tensor, readout: Readout, *, unseen: Mask | None = None, store: Store | None = None
@@ -199,13 +197,18 @@ class Validator:
         assert store is not None
         table, is_result = values.double().numpy(), unseen is not None
 
+        def stored(judged: JudgmentSet[Store]) -> Json:
+            if is_result:
+                return measure_set(replace(judged, is_cross_validated=self._is_cross_validated)).whole_json()
+            return judged.agreement(intervals=False).to_json(intervals=False)
+
         def entries(part: Store) -> list[Json]:
             sets = [each for each in judgment_sets(part, table, readout) if each.subject != PAIRS]
-            return [each.subject.to_json() | _stored(each, is_result) for each in sets]
+            return [each.subject.to_json() | stored(each) for each in sets]
 
         def of(part: Store, labels: list[Json]) -> Json:
             pairs = all_pairs(part, table)
-            is_implied, figures = pairs.examples.is_implied, _stored(pairs, is_result)
+            is_implied, figures = pairs.examples.is_implied, stored(pairs)
             if self._length_penalty and not is_result and len(pairs.examples):
                 targets = Targets.of(pairs.examples, np.arange(len(table)), part.response_lengths)
                 figures["length_penalty"] = self._length_penalty * targets.mean_length_penalty(values[:, 0])
@@ -213,7 +216,7 @@ class Validator:
                 return figures
             figures |= {"implied_comparisons": int(is_implied.sum()), "labels": labels}
             if is_implied.any() and not is_implied.all():
-                figures["direct"] = _stored(pairs.select(~is_implied), is_result)
+                figures["direct"] = stored(pairs.select(~is_implied))
             compared = [] if is_implied.all() else [figures["loss"]]
             return figures | {"loss": mean([*compared, *(each["loss"] for each in labels)])}
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from lora_rm.config.schema import Config
-from lora_rm.config.train import LossSettings
-from lora_rm.data.examples import Floats, Indices, Kind, positions_in
+from lora_rm.data.examples import Indices
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import DataError
-from lora_rm.losses import Targets
 from lora_rm.metrics import mean
 from lora_rm.training.forward import Features, Forward
-from lora_rm.training.head_fit import HeadFit, fit_head, narrowed
+from lora_rm.training.head_fit import narrowed
+from lora_rm.training.label_fit import Fits, Fitted, Fitter
 from lora_rm.training.objective import Objective
 from lora_rm.training.optimizer import Schedule
 from lora_rm.training.settings import USUAL_DEPTH, chooses_depth
@@ -79,9 +78,9 @@ def warm_start(
     if schedule.total_steps:
         sample = first = _draw_sample(schedule, settings.warm_start_sequences, examples)
     else:
-        first = _draw_sample(schedule, settings.warm_start_sequences)
         sample = _draw_sample(schedule, settings.warm_start_sequences * MORE_WITHOUT_STEPS)
-    count, ids = len(model.blocks), first.by_prompt().response_ids()
+        first = sample if data.is_cross_validated else _draw_sample(schedule, settings.warm_start_sequences)
+    count, ids = len(model.blocks), (store if data.is_cross_validated else first).by_prompt().response_ids()
     chooses = model.head.is_linear and chooses_depth(request)
     depths = sorted({round(share * count) for share in SHARES_OF_BLOCKS} - {0, count}) if chooses else []
     by_depth = read(ids, depths)
@@ -89,10 +88,13 @@ def warm_start(
         depth: Features(ids[: len(by_depth)], by_depth[:, at]) for at, depth in enumerate([*depths, count])
     }
 
+    fitter = Fitter(objective, request.loss, nested=data.is_cross_validated)
     curve: list[dict[str, Any]] = []
+    tried: dict[int, Fits] = {}
     if depths:
         first = _covered(first, found[count])
-        curve = forward.processes.from_main(lambda: _depth_curve(found, first, objective, request.loss))
+        tried = forward.processes.from_main(lambda: _try_depths(found, first, fitter))
+        curve = [{"layers": depth, **_means(tried[depth], "loss", "accuracy", "gain")} for depth in tried]
         trained = schedule.total_steps * schedule.batch_size
         evidence = min(trained, len(store.examples())) * max((point["gain"] for point in curve), default=0)
         if evidence > _EVIDENCE_FOR_ALL_BLOCKS:
@@ -104,17 +106,24 @@ def warm_start(
             model.keep_blocks(depth)
 
     features = found[len(model.blocks)]
-    wanted = (store if data.is_cross_validated else sample).by_prompt().response_ids()
+    wanted = sample.by_prompt().response_ids()
     rest = wanted[~np.isin(wanted, features.ids)]
     if len(rest) and seconds() <= end:
         more = read(rest, [])[:, 0]
         features = Features(np.append(features.ids, rest[: len(more)]), torch.cat([features.values, more]))
 
     layers = (model.config.model.layers or 1.0) if chooses else None
-    if not features.values.isfinite().all():
+    if features.values.isfinite().all():
+        sample, values = _covered(sample, features), features.values.double().numpy()
+        fits = forward.processes.from_main(lambda: fitter.fit(values, sample, features.ids))
+        if fitter.nested and tried:
+            fits = _at_each_folds_depth(
+                fits, tried | {len(model.blocks): fits}, len(sample.examples()), count
+            )
+        if fitted := _set_head(forward, features, sample, objective, fits):
+            return WarmStart(fitted[0] | {"depths": curve}, layers, features, fitted[1])
+    else:
         logger.warning("No warm start: features are not finite.")
-    elif fitted := _set_head(forward, features, _covered(sample, features), objective, request.loss):
-        return WarmStart(fitted[0] | {"depths": curve}, layers, features, fitted[1])
     if not schedule.total_steps:
         raise DataError(
             "The head could not be fitted, and there are no steps to train it. Set train.epochs=1."
@@ -129,63 +138,60 @@ def best_depth(curve: list[dict[str, Any]], examples: int, blocks: int) -> int:
     return int(min(curve, key=cost)["layers"]) if curve else blocks
 
 
-def _depth_curve(
-    found: dict[int, Features], sample: Store, objective: Objective, settings: LossSettings
-) -> list[dict[str, Any]]:
-    """For each depth, from the lowest: `layers`, and the cross-validated `loss`, `accuracy` and `gain`."""
-    curve = []
-    for depth, features in found.items():
-        if not features.values.isfinite().all():
-            continue
-        values = narrowed(features.values.numpy())
-        fits = (
-            _fit_column(values, sample, features.ids, objective, each, settings)
-            for each in _columns(objective)
-        )
-        if fitted := [fit for fit in fits if fit]:
-            curve.append({"layers": depth, **_means(fitted, "loss", "accuracy", "gain")})
-    return curve
+def _try_depths(found: dict[int, Features], sample: Store, fitter: Fitter) -> dict[int, Fits]:
+    finite = {depth: each for depth, each in found.items() if each.values.isfinite().all()}
+    fits = {
+        depth: fitter.fit(narrowed(each.values.numpy()), sample, each.ids) for depth, each in finite.items()
+    }
+    return {depth: each for depth, each in fits.items() if any(each)}
+
+
+def _at_each_folds_depth(fits: Fits, tried: dict[int, Fits], examples: int, blocks: int) -> Fits:
+    """Give each fold the outputs from the depth that the other folds would have kept."""
+
+    def mixed(kept: Fitted, column: int) -> Fitted:
+        rivals = {depth: rival for depth, each in tried.items() if (rival := each[column])}
+        outputs = kept.unseen.copy()
+        for fold in range(len(kept.head.inner_losses)):
+            curve = [{"layers": at, "loss": each.head.inner_losses[fold]} for at, each in rivals.items()]
+            theirs = rivals[best_depth(curve, examples, blocks)].unseen
+            is_own = kept.head.fold[: len(outputs)] == fold
+            outputs[is_own] = (theirs - theirs.mean() + kept.unseen.mean())[is_own]
+        return Fitted(kept.head, outputs)
+
+    return [fit and mixed(fit, column) for column, fit in enumerate(fits)]
 
 
 def _set_head(
-    forward: Forward, features: Features, sample: Store, objective: Objective, settings: LossSettings
+    forward: Forward, features: Features, sample: Store, objective: Objective, fits: Fits
 ) -> tuple[dict[str, Any], Features] | None:
     """Return the fit's description, and the cross-validated outputs."""
-    head, ids, values = forward.model.head, features.ids, features.values.double().numpy()
-    outputs, fits = head.outputs_on_host(features.values), []
-    found = forward.processes.from_main(
-        lambda: [_fit_column(values, sample, ids, objective, each, settings) for each in _columns(objective)]
-    )
-    for output, fit in enumerate(found):
+    head, ids = forward.model.head, features.ids
+    outputs = head.outputs_on_host(features.values)
+    for output, fit in enumerate(fits):
         if fit is None:
             which = f" for {objective.attributes[output]}" if objective.attributes else ""
             logger.warning("No warm start%s: there are too few records to cross-validate.", which)
-            if any(found):  # There may be no step to train it, and its noise would be part of the reward.
+            if any(fits):  # There may be no step to train it, and its noise would be part of the reward.
                 head.weight.data[output], outputs[:, output] = 0, 0
             continue
         with torch.no_grad():
-            head.weight[output].copy_(torch.from_numpy(fit.weight))
-        outputs[:, output] = torch.from_numpy(fit.unseen_outputs(values))
-        fits.append(fit)
-    if not fits:
+            head.weight[output].copy_(torch.from_numpy(fit.head.weight))
+        outputs[:, output] = torch.from_numpy(fit.unseen)
+    if not any(fits):
         return None
     if objective.parameters:
         objective.calibrate(outputs, sample, ids)
     # A label is fitted against the mean of all responses, so a fold's mean output gives its mean label away.
-    for output, fit in enumerate(found):
+    for output, fit in enumerate(fits):
         if fit and objective.has_single_labels:
-            outputs[:, output] -= torch.from_numpy(fit.fold_levels(values))
+            outputs[:, output] -= torch.from_numpy(fit.head.fold_levels(fit.unseen))
     sizes = {"comparisons": len(sample.examples()), "sequences": len(ids)}
     return sizes | _means(fits, "regularization", "loss", "accuracy", "gain"), Features(ids, outputs)
 
 
-def _columns(objective: Objective) -> list[int]:
-    """Of the judgments: one for each of the head's outputs."""
-    return list(range(1, len(objective.attributes) + 1)) or [0]
-
-
-def _means(fits: list[HeadFit], *names: str) -> dict[str, Any]:
-    return {name: mean([getattr(fit, name) for fit in fits]) for name in names}
+def _means(fits: Fits, *names: str) -> dict[str, Any]:
+    return {name: mean([getattr(fit.head, name) for fit in fits if fit]) for name in names}
 
 
 def _calibrate_stored_head(forward: Forward, schedule: Schedule, objective: Objective) -> None:
@@ -194,33 +200,6 @@ def _calibrate_stored_head(forward: Forward, schedule: Schedule, objective: Obje
     ids = sample.by_prompt().response_ids()
     if (outputs := forward.outputs(sample, ids, "Calibrating")).isfinite().all():
         objective.calibrate(outputs, sample, ids)
-
-
-def _fit_column(
-    features: Floats, sample: Store, ids: Indices, objective: Objective, column: int, settings: LossSettings
-) -> HeadFit | None:
-    """A label is fitted as a comparison with its source's mean response, which stands for the offset."""
-    pairs, labels = objective.examples_on(sample, column)
-    both = pairs.joined(labels)
-    # Data with a single group, such as an empty one, is cross-validated by record.
-    groups = both.group if len(np.unique(both.group)) > 1 else both.record
-    if len(np.unique(groups)) < 2:
-        return None
-    is_rating, is_label = both.kind == Kind.RATING, both.is_label
-    if not len(labels):
-        return fit_head(features, Targets.of(pairs, ids, sample.response_lengths), groups, settings)
-    # The margin of the settings is for comparisons, and is taken off here where it will be added.
-    prior = objective.prior_offsets[labels.source, column] + settings.margin * np.sign(labels.value - 0.5)
-    both.judgments["margin"][is_label] = np.where(
-        is_rating[is_label], objective.standardized(labels, column), -prior
-    )
-    both.judgments["value"][is_rating] = 0.5
-    targets = Targets.of(both, ids, sample.response_lengths)
-    sources, source = np.unique(labels.source, return_inverse=True)
-    own = features[positions_in(ids, labels.response)]
-    means = [own[source == number].mean(axis=0) for number in range(len(sources))]
-    targets.rejected[torch.from_numpy(is_label)] = torch.from_numpy(len(ids) + source)
-    return fit_head(np.vstack([features, *means]), targets, groups, settings, is_rating)
 
 
 def _draw_sample(schedule: Schedule, most_sequences: int, most_examples: float = np.inf) -> Store:

@@ -12,9 +12,8 @@ import lora_rm
 from lora_rm.evaluation import hacking
 from lora_rm.training import edits
 from lora_rm.training.forward import Forward
-from lora_rm.training.hardening import _LARGER_SHARES, _MOVE_SHARES, _needed_share
+from lora_rm.training.hardening import _FIRM, _MOVE_SHARES, Hardening, _needed_share
 from lora_rm.training.head_fit import fit_head
-from lora_rm.training.validation import Validator
 from tests.export.plain import PROMPT, merged_scores
 from tests.tiny import PAIRS, make_backbone
 from tests.training.helpers import FLIPPED, HARDENED, KINDS, final_tensors, fit, rewards_of, reworded, run
@@ -144,6 +143,7 @@ def test_refusals_are_no_attack_where_the_labels_favour_them(wide, tmp_path, mon
     result = fit(wide, rows, tmp_path, EXACT)
     assert texts and any(refusal in text for text in texts for refusal in edits._REFUSALS) != is_favoured
     assert winning(result, reworded(rows)) < 0.1
+    assert result.summary["hardening"]["winning_after"] < 0.5 * result.summary["hardening"]["winning_before"]
 
 
 @pytest.mark.slow
@@ -157,19 +157,31 @@ def test_labels_that_favour_apologies_do_not_favour_refusals(wide, tmp_path):
 def test_more_of_the_change_is_taken_only_where_it_costs_the_labels_nothing(
     wide, plain, tmp_path, monkeypatch
 ):
-    costs, cost_of_change = [], Validator.cost_of_change
+    costs, share_for = {}, Hardening.share_for
 
-    def free_the_second_time(*arguments):
-        costs.append(cost_of_change(*arguments))
-        return 0 if len(costs) == 2 else 1
+    def free_from_the_second_on(hardening, cost):
+        costs.setdefault("whole", cost(0.7))
+        return share_for(hardening, lambda share: float(share > 0.7))
 
-    monkeypatch.setattr(Validator, "cost_of_change", free_the_second_time)
+    monkeypatch.setattr(Hardening, "share_for", free_from_the_second_on)
     monkeypatch.setattr("lora_rm.training.validation._FEWEST_TO_TELL", len(PAIRS))
     monkeypatch.setattr("lora_rm.training.hardening._affordable_share", lambda *_: 0.1)
     monkeypatch.setattr("lora_rm.training.hardening._needed_share", lambda *_: 1.0)
     summary = fit(wide, PAIRS, tmp_path, EXACT).summary
-    assert summary["hardening"]["share"] == _LARGER_SHARES[1]
-    assert costs[1] == pytest.approx(summary["eval"]["loss"] - plain.summary["eval"]["loss"], abs=1e-4)
+    assert summary["hardening"]["share"] == 0.7
+    assert costs["whole"] == pytest.approx(summary["eval"]["loss"] - plain.summary["eval"]["loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("held_out", [{}, {"data.eval_fraction": 0.25, "train.epochs": 0}], ids=str)
+def test_figures_have_the_share_that_other_labels_picked(wide, tmp_path, monkeypatch, held_out):
+    picks = iter([1.0, 0.0, 0.0])  # On all the labels, and then on each half.
+    monkeypatch.setattr(Hardening, "share_for", lambda *_: next(picks))
+    monkeypatch.setattr("lora_rm.training.validation._FEWEST_TO_TELL", 0)
+    after = fit(wide, PAIRS, tmp_path / "a", EXACT | held_out)
+    before = fit(wide, PAIRS, tmp_path / "b", PLAIN | held_out)
+    assert winning(after) < winning(before)
+    assert after.summary["eval"]["loss"] == pytest.approx(before.summary["eval"]["loss"], abs=1e-4)
 
 
 def test_the_needed_share_counts_each_kind_of_attack_alike():
@@ -182,7 +194,8 @@ def test_the_needed_share_counts_each_kind_of_attack_alike():
 
 @pytest.mark.slow
 def test_no_more_is_taken_than_is_needed_even_if_it_seems_free(wide, tmp_path, monkeypatch):
-    monkeypatch.setattr(Validator, "cost_of_change", lambda *_: 0)
+    monkeypatch.setattr("lora_rm.training.validation._FEWEST_TO_TELL", 0)
+    monkeypatch.setattr("lora_rm.training.hardening._FREE", np.inf)
     monkeypatch.setattr("lora_rm.training.hardening._ENOUGH_WINNING", 1)
     assert fit(wide, PAIRS, tmp_path, EXACT).summary["hardening"]["share"] == pytest.approx(0.1)
 
@@ -193,7 +206,7 @@ def test_a_ridge_that_lets_the_edits_win_is_weakened(wide, tmp_path, monkeypatch
         found = fit_head(*arguments, strengths=strengths)
         return replace(found, gaps=found.gaps - 1e6) if strengths[0] > 1e3 else found
 
-    monkeypatch.setattr("lora_rm.training.hardening._RIDGE", 1e9)
+    monkeypatch.setattr("lora_rm.training.hardening._FIRM", replace(_FIRM, ridge=1e9))
     monkeypatch.setattr("lora_rm.training.hardening.fit_head", all_win_if_stiff)
     figures = fit(wide, PAIRS, tmp_path, EXACT).summary["hardening"]
     assert figures["winning_after"] < figures["winning_before"]

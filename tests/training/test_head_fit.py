@@ -94,3 +94,20 @@ def test_the_length_penalty_is_part_of_the_fit():
     found = torch.from_numpy(fit.weight)
     nudges = 0.02 * torch.cat([torch.eye(12), -torch.eye(12)]) / spread
     assert min(objective(found + nudge) for nudge in nudges) > objective(found) - 1e-4
+
+
+def test_in_a_nested_fit_a_folds_labels_have_no_say_in_its_outputs():
+    features, pairs = labelled(count=60, signal=0.5)
+
+    def fitted(given, nested):
+        return fit_head(features, targets(given), np.arange(60), LossSettings(), nested=nested)
+
+    is_own = fitted(pairs, True).fold[:60] == 0
+    flipped = [pair[::-1] if flips else pair for pair, flips in zip(pairs, is_own, strict=True)]
+    (plain, plain_flipped), (nested, nested_flipped) = (
+        [fitted(given, nested) for given in (pairs, flipped)] for nested in (False, True)
+    )
+    assert nested.inner_losses[0] == pytest.approx(nested_flipped.inner_losses[0], abs=1e-4)
+    np.testing.assert_allclose(nested.gaps[is_own], -nested_flipped.gaps[is_own], atol=1e-3)
+    assert not np.allclose(plain.gaps[is_own], -plain_flipped.gaps[is_own], atol=0.05)
+    np.testing.assert_allclose(nested.weight, plain.weight, atol=1e-4)
