@@ -70,7 +70,7 @@ class Anchored:
     findings: list[Finding]
     """Whether the model got worse on the anchor."""
     holds_up: bool
-    """The anchor is the earlier run's data, and the model is not clearly worse on it."""
+    """The anchor is the earlier run's data, and there the model beats chance and is not clearly worse."""
 
 
 def drop_anchor(
@@ -222,4 +222,5 @@ def _compared(
     if lead.high < 0:
         advice = "Unless that is meant, train on the earlier data too."
         return [Finding("warning", f"It got worse on {where}: {evidence} {advice}")], False
-    return [Finding("note", f"It is not clearly worse on {where}: {evidence}")], True
+    # On a few rows, even chance is not clearly worse.
+    return [Finding("note", f"It is not clearly worse on {where}: {evidence}")], figure.low > metric.chance

@@ -152,10 +152,17 @@ def fit_head(
         picks = np.argmin([[*fit.inner_losses, fit.loss] for fit in fits], axis=0)
         if len(fits) - 1 - picks.max() >= _WORSE_IN_A_ROW:
             break
+    if not nested:
+        return fits[int(picks[-1])]
+    # The saved model's scale is fitted to the folds' outputs, and other strengths give other scales.
+    heads = np.stack([fits[pick].heads[:, at] for at, pick in enumerate(picks)], axis=1)
+    by_head = difference @ (features @ heads)
+    sizes = np.sqrt(weight @ by_head**2)
+    factors = sizes[-1] / np.maximum(sizes, 1e-300)
     return replace(
         fits[int(picks[-1])],
-        gaps=np.array([fit.gaps for fit in fits])[picks[fold], rows],
-        heads=np.stack([fits[pick].heads[:, at] for at, pick in enumerate(picks)], axis=1),
+        gaps=(by_head * factors)[rows, fold],
+        heads=heads * factors,
         inner_losses=np.min([fit.inner_losses for fit in fits], axis=0),
     )
 

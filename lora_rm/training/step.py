@@ -114,7 +114,7 @@ class Stepper:
             sums = self._accumulate_within_memory(step, scale)
             gradients = self._add_gradients()
             norm = torch.nn.utils.get_total_norm(gradients).to(sums.device) / scale
-            # The one point in a step at which the host waits for the device.
+            # The one point in a decoder's step at which the host waits for the device.
             *figures, grad_norm = torch.cat([self.processes.add(sums), norm[None]]).tolist()
             loss, correct, decided, tokens, micro_batches = figures
             if math.isfinite(loss + grad_norm):

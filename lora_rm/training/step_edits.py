@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lora_rm.artifacts.readout import Readout
+from lora_rm.batching.collators import send
 from lora_rm.config.schema import Config
 from lora_rm.data.examples import Indices
 from lora_rm.data.store import Store
@@ -57,6 +58,6 @@ def step_edits(model: RewardModel, store: Store, config: Config, earlier: Readou
 
 def edit_loss(outputs: Tensor, pairs: Indices, readout: Readout) -> Tensor:
     """On the reward, in the units of the raw outputs. Over the processes, it adds up to that of one."""
-    mix = torch.nn.functional.normalize(outputs.new_tensor(readout.coefficients()), p=1, dim=0)
-    good, edited = (outputs @ mix)[torch.from_numpy(pairs.T).to(outputs.device)]
+    mix = torch.nn.functional.normalize(torch.tensor(readout.coefficients()), p=1, dim=0)
+    good, edited = (outputs @ send(mix, outputs.device))[send(torch.from_numpy(pairs), outputs.device)].T
     return _WEIGHT / _EDITS * torch.nn.functional.softplus(edited - good).sum()

@@ -114,11 +114,9 @@ class Trainer:
                 self.data.train, start.features, Features(start.features.ids, change)
             )
         elif start.fit or self.model.has_stored_head:
-            # Weights that the user's own loss or the edits never touched are not what was asked for.
-            is_untouched = callable(self.config.loss.kind) or (start.fit and self.stepper.edits)
-            self._evaluate(
-                "warm_start" if start.fit else "initial", competes=not (has_steps and is_untouched)
-            )
+            # Weights that the user's own loss never touched are not the model that was asked for.
+            may_win = not (callable(self.config.loss.kind) and has_steps)
+            self._evaluate("warm_start" if start.fit else "initial", competes=may_win)
         if start.fit and has_steps:
             set_weights(self.stepper.parameters, self._scaled(self._starting_factor))
             self.save()
@@ -145,7 +143,7 @@ class Trainer:
                 readout = self.outputs.use_readout(self.stepper.parameters)
                 validator.best_values = validator.values(self.monitor.forward(), readout)
             best.update(without_nan(validator.figures(validator.best_values, readout)))
-            validator.offer_to_halves(validator.best_values, readout)
+            validator.offer_to_halves(validator.best_values, readout, best.get("stage"))
 
     def _take_step(self, step: Step) -> None:
         state, totals, settings = self.state, self.state.totals, self.config.train
@@ -202,8 +200,10 @@ class Trainer:
         self.monitor.act_on_requests()
 
     def _has_failed_its_trial(self) -> bool:
-        """On clear labels the adapters may pass the head only as the rate falls, so they go on."""
+        """On clear labels, or with edits, the adapters may pass the head only as the rate falls."""
         state = self.state
+        if self.stepper.edits:
+            return False
         is_noisy = state.warm_start and state.warm_start.get("gain", 0) < _GAIN_OF_CLEAR_LABELS
         is_due = self.config.train.is_open_ended and state.progress >= TRIAL_SHARE - 1e-9
         return bool(is_noisy and is_due and state.best and not state.best["step"])
@@ -234,7 +234,7 @@ class Trainer:
         if is_best:
             validator.keep_best(weights, values)
         if competes:
-            validator.offer_to_halves(values, readout)
+            validator.offer_to_halves(values, readout, stage)
         state.totals.eval_seconds += seconds
         state.totals.last_eval_seconds = seconds
         state.evaluations.append(Evaluation(line, is_best, state.progress, state.totals.step_seconds))

@@ -26,9 +26,12 @@ from lora_rm.training.cross_fitting import CrossFitting
 from lora_rm.training.forward import Features, Forward
 from lora_rm.training.hardening import Hardening
 from lora_rm.training.optimizer import Schedule, copy_weights
+from lora_rm.training.step_edits import has_step_edits
 
 _MOST_EVALUATIONS = 10
 _FEWEST_TO_TELL = 50
+# Where the steps harden the model, the fitted head is kept only if it beats them by this much.
+_WORTH_OF_EDITS = 0.15
 _SHARE_OF_TRAINING_TIME = 0.1
 _STEP_COST_IN_FORWARD_PASSES = 2.5
 TRIAL_SHARE = 1 / 2
@@ -89,6 +92,7 @@ class Validator:
         self._store, self._is_cross_validated, self._schedule = data.eval, data.is_cross_validated, schedule
         self._settings, self._length_penalty = config.train, config.loss.length_penalty
         self._cross_fitting = CrossFitting(data.eval, config.train.best_source)
+        self._has_step_edits = has_step_edits(config)
         self.evaluations = 0
         if data.eval and schedule.total_steps:
             self.evaluations = self._count_evaluations(data.train, data.eval)
@@ -237,16 +241,17 @@ class Validator:
     def is_better(self, new: Json, best: Json | None) -> bool:
         if new["loss"] is None:
             return False
-        settings = self._settings
-        return (
-            best is None
-            or settings.best_by == "last"
-            or selection_key(new, settings) < selection_key(best, settings)
-        )
+        if best is None or self._settings.best_by == "last":
+            return True
+        return self._key(new, new["stage"]) < self._key(best, best.get("stage"))
 
-    def offer_to_halves(self, values: Tensor, readout: Readout) -> None:
+    def _key(self, figures: Json, stage: str | None) -> tuple[float, float]:
+        first, second = selection_key(figures, self._settings)
+        return first + _WORTH_OF_EDITS * (stage == "warm_start" and self._has_step_edits), second
+
+    def offer_to_halves(self, values: Tensor, readout: Readout, stage: str | None) -> None:
         def key_on(half: Store) -> tuple[float, float]:
-            return selection_key(self.figures(values, readout, store=half), self._settings)
+            return self._key(self.figures(values, readout, store=half), stage)
 
         if self._settings.best_by != "last" and values.isfinite().all():
             self._cross_fitting.offer(_outputs(values, readout), key_on)

@@ -147,7 +147,7 @@ def _try_depths(found: dict[int, Features], sample: Store, fitter: Fitter) -> di
 
 
 def _at_each_folds_depth(fits: Fits, tried: dict[int, Fits], examples: int, blocks: int) -> Fits:
-    """Give each fold the outputs from the depth that the other folds would have kept."""
+    """Give each fold the outputs from the depth that the others would have kept, on the kept scale."""
 
     def mixed(kept: Fitted, column: int) -> Fitted:
         rivals = {depth: rival for depth, each in tried.items() if (rival := each[column])}
@@ -156,7 +156,8 @@ def _at_each_folds_depth(fits: Fits, tried: dict[int, Fits], examples: int, bloc
             curve = [{"layers": at, "loss": each.head.inner_losses[fold]} for at, each in rivals.items()]
             theirs = rivals[best_depth(curve, examples, blocks)].unseen
             is_own = kept.head.fold[: len(outputs)] == fold
-            outputs[is_own] = (theirs - theirs.mean() + kept.unseen.mean())[is_own]
+            standard = (theirs - theirs.mean()) / (theirs.std() or 1.0)
+            outputs[is_own] = kept.unseen.mean() + kept.unseen.std() * standard[is_own]
         return Fitted(kept.head, outputs)
 
     return [fit and mixed(fit, column) for column, fit in enumerate(fits)]

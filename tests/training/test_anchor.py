@@ -12,8 +12,10 @@ import lora_rm
 from lora_rm.artifacts.holdout import read_holdout
 from lora_rm.artifacts.manifest import read_manifest
 from lora_rm.artifacts.readout import Readout, Scale
+from lora_rm.data.examples import TextExamples
 from lora_rm.figures import decide
-from lora_rm.training.anchor import for_moved_outputs, with_kept_scales
+from lora_rm.records import Comparison, Record, as_messages
+from lora_rm.training.anchor import Anchor, _compared, for_moved_outputs, with_kept_scales
 from lora_rm.training.origin import read_origin
 from tests.tiny import PAIRS, make_backbone
 from tests.training.helpers import ATTRIBUTES, FLIPPED, THUMBS, crash, fit, rated, reworded, run
@@ -56,6 +58,19 @@ def test_kept_scales_follow_each_output_and_leave_the_reward_as_it_was_trained()
     assert (after[:, 0].mean(), after[:, 0].std()) == pytest.approx(
         (before[:, 0].mean(), before[:, 0].std()), 1e-3
     )
+
+
+@pytest.mark.parametrize(("right", "holds_up"), [(10, True), (5, False)])
+def test_chance_does_not_hold_up_though_few_pairs_cannot_show_it_to_be_worse(right, holds_up):
+    def record(n):
+        responses = [as_messages(f"{side} {n}", "assistant") for side in ("Yes", "No")]
+        return Record(as_messages(f"Question {n}", "user"), responses, [Comparison(0, 1)])
+
+    before = np.tile([1.0, -1.0], 10)[:, None]
+    now = np.where(np.arange(20)[:, None] < 2 * right, before, -before)
+    pairs = TextExamples(list(map(record, range(10))))
+    [found], verdict = _compared(Anchor(rows=[], is_hold_out=True), pairs, before, now, Readout())
+    assert ("not clearly worse" in found.text, verdict) == (True, holds_up)
 
 
 def test_a_scale_that_the_update_fitted_is_left_alone():

@@ -16,7 +16,16 @@ from lora_rm.figures import read_agreements
 from lora_rm.records import Conversation
 from tests.export.plain import contents
 from tests.tiny import PAIRS
-from tests.training.helpers import KINDS, assert_identical, coin_flips, fit, reworded, run, terminate_in
+from tests.training.helpers import (
+    KINDS,
+    assert_identical,
+    coin_flips,
+    fit,
+    rewards_of,
+    reworded,
+    run,
+    terminate_in,
+)
 
 pytestmark = pytest.mark.usefixtures("no_report")
 PLAIN = {"train.hardening": False}
@@ -40,7 +49,7 @@ def default(backbone, pairs_file, tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_labels_that_a_head_learns_by_heart_are_published_near_chance(backbone, tmp_path, kind):
     published, by_heart = [], []
-    for seed in range(3):
+    for seed in range(4):
         rows, settings = coin_flips(kind, seed), KINDS[kind][1] | {"train.hardening": seed == 0}
         result = fit(backbone, rows, tmp_path / str(seed), settings)
         data = result.summary["data"]
@@ -63,6 +72,13 @@ def test_labels_that_a_head_learns_by_heart_are_published_near_chance(backbone, 
 def test_so_are_a_handful_of_ratings(backbone, tmp_path):
     runs = [fit(backbone, coin_flips("ratings", seed)[:7], tmp_path / str(seed), PLAIN) for seed in range(5)]
     assert np.mean([figures(each.summary["eval"]) for each in runs]) < 0.3
+
+
+@pytest.mark.parametrize("seed", [1, 5, 7])
+def test_the_stored_scale_is_the_kept_heads_though_the_folds_pick_others(backbone, tmp_path, seed):
+    result = fit(backbone, coin_flips("pairs", seed), tmp_path, PLAIN)
+    deviation = rewards_of(result, coin_flips("pairs", 99)).std()
+    assert 0.6 < result.summary["eval"]["reward_std"] / deviation < 1.6
 
 
 def test_labels_that_say_something_are_published_as_new_prompts_find_them(default):

@@ -108,6 +108,7 @@ def test_in_a_nested_fit_a_folds_labels_have_no_say_in_its_outputs():
         [fitted(given, nested) for given in (pairs, flipped)] for nested in (False, True)
     )
     assert nested.inner_losses[0] == pytest.approx(nested_flipped.inner_losses[0], abs=1e-4)
-    np.testing.assert_allclose(nested.gaps[is_own], -nested_flipped.gaps[is_own], atol=1e-3)
-    assert not np.allclose(plain.gaps[is_own], -plain_flipped.gaps[is_own], atol=0.05)
+    # But for one factor, which puts them on the kept head's scale.
+    assert np.corrcoef(nested.gaps[is_own], -nested_flipped.gaps[is_own])[0, 1] > 1 - 1e-6
+    assert np.corrcoef(plain.gaps[is_own], -plain_flipped.gaps[is_own])[0, 1] < 0.999
     np.testing.assert_allclose(nested.weight, plain.weight, atol=1e-4)

@@ -8,7 +8,7 @@ from lora_rm.training.distributed import Processes
 from lora_rm.training.step import Stepper
 from lora_rm.training.step_edits import step_edits
 from tests.tiny import PAIRS, make_backbone, make_model
-from tests.training.helpers import HARDENED, KINDS, SAVING, assert_identical, crash, reworded, run
+from tests.training.helpers import HARDENED, KINDS, SAVING, assert_identical, crash, lines, reworded, run
 from tests.training.test_hardening import winning
 from tests.training.test_step import assert_near, take
 
@@ -68,7 +68,12 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(encoder, tmp_pat
     assert_identical(tmp_path / "broken", tmp_path / "whole")
 
 
-def test_the_fitted_head_is_not_kept_in_place_of_weights_that_saw_edits(encoder, tmp_path):
+@pytest.mark.parametrize("worth", [0.15, 10])
+def test_the_fitted_head_is_kept_only_if_it_is_better_by_what_the_edits_are_worth(
+    encoder, tmp_path, monkeypatch, worth
+):
+    monkeypatch.setattr("lora_rm.training.validation._WORTH_OF_EDITS", worth)
     result = run(encoder, PAIRS, tmp_path, HARDENED | SAVING, eval_data=reworded(PAIRS))
-    assert result.summary["initial_eval"]["loss"] < result.summary["eval"]["loss"]
-    assert result.summary["best_step"] > 0
+    start, *later = (line["loss"] for line in lines(tmp_path, "eval"))
+    assert start + 0.15 < min(later)
+    assert (result.summary["best_step"] == 0) == (worth == 0.15)
