@@ -69,7 +69,8 @@ def test_chance_does_not_hold_up_though_few_pairs_cannot_show_it_to_be_worse(rig
     before = np.tile([1.0, -1.0], 10)[:, None]
     now = np.where(np.arange(20)[:, None] < 2 * right, before, -before)
     pairs = TextExamples(list(map(record, range(10))))
-    [found], verdict = _compared(Anchor(rows=[], is_hold_out=True), pairs, before, now, Readout())
+    anchor = Anchor(rows=[], is_hold_out=True, was_trained_on=False, is_same_reward=True)
+    [found], verdict = _compared(anchor, pairs, before, now, Readout())
     assert ("not clearly worse" in found.text, verdict) == (True, holds_up)
 
 
