@@ -41,7 +41,7 @@ lora-rm train run.yaml lora.rank=8 lora.targets=q_proj,v_proj 'data.columns={pro
 - Relative paths start at the working folder. A run's `config.yaml` holds every setting with absolute paths,
   so `lora-rm train runs/a/config.yaml --output runs/b` repeats the run. Rows and functions from Python are
   not stored in it. A new run from an earlier release's file takes today's default for each setting
-  that it lacks, and for `data.empty_responses: skip`.
+  that it lacks, and for `data.empty_responses: skip` and `train.hardening: false`.
 """
 
 ENVIRONMENT = """\

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.sparse import csr_array, diags_array
 from scipy.special import expit
+from threadpoolctl import ThreadpoolController
 
 from lora_rm.config.train import LossSettings
 from lora_rm.data.examples import Floats, Mask
@@ -141,7 +143,8 @@ def fit_head(
     for strength in strengths:
         stretch = 1 / np.sqrt(np.maximum(eigenvalues, 0) + strength)[:, None]
         start, options = (heads / stretch).reshape(-1), {"maxiter": 200, "ftol": 1e-10}
-        solved = minimize(objective, start, (stretch, strength), "L-BFGS-B", jac=True, options=options)
+        with _scipys_own_blas().limit(limits=1):
+            solved = minimize(objective, start, (stretch, strength), "L-BFGS-B", jac=True, options=options)
         heads = solved.x.reshape(heads.shape) * stretch
         by_head, own = difference @ (rotated @ heads), basis @ heads[:, : folds + 1]
         gaps = by_head[rows, fold]
@@ -164,6 +167,15 @@ def fit_head(
         gaps=(by_head * factors)[rows, fold],
         heads=heads * factors,
         inner_losses=np.min([fit.inner_losses for fit in fits], axis=0),
+    )
+
+
+@cache
+def _scipys_own_blas() -> Any:
+    """Its idle threads spin against numpy's, which makes a fit up to ten times as slow."""
+    pools = ThreadpoolController()
+    return pools.select(
+        filepath=[each["filepath"] for each in pools.info() if "scipy.libs" in each["filepath"]]
     )
 
 
