@@ -16,7 +16,7 @@ from lora_rm.evaluation import estimates
 from lora_rm.figures import PAIRS, Agreement, Figure, Subject
 
 # Each label both tests one head and teaches the others, so the folds' errors agree. Found by simulation.
-CROSS_VALIDATED_WIDTH = 1.3
+_CROSS_VALIDATED_WIDTH = 1.3
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ class JudgmentSet(Generic[AnyExamples]):
         if intervals:
             figure, lead = self.against(rules[1] if shorter > longer else rules[0])
             if self.is_cross_validated:
-                lowest = -1 if self.subject.kind == "rating" else 0
-                figure = figure.widened(CROSS_VALIDATED_WIDTH, (lowest, 1))
-                lead = lead.widened(CROSS_VALIDATED_WIDTH, (lowest - 1, 1 - lowest))
+                low, high = self._bounds
+                figure = figure.widened(_CROSS_VALIDATED_WIDTH, (low, high))
+                lead = lead.widened(_CROSS_VALIDATED_WIDTH, (low - high, high - low))
         else:
             figure, lead = Figure(self._value(), baseline=max(longer, shorter)), Figure()
         prompts = len(np.unique(self.examples.group))
@@ -95,9 +95,13 @@ class JudgmentSet(Generic[AnyExamples]):
         return np.asarray(metrics.credit(self.raw, self.examples.value)[self.examples.decided])
 
     def resampled(self, statistic: estimates.Statistic) -> estimates.Estimate:
-        if self.subject.kind == "rating":
-            return estimates.estimate(statistic, self.examples.group, (-1, 1))
-        return estimates.estimate(statistic, self.examples.group, (0, 1), self.good)
+        good = None if self.subject.kind == "rating" else self.good
+        return estimates.estimate(statistic, self.examples.group, self._bounds, good)
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        """Of the main figure."""
+        return (-1, 1) if self.subject.kind == "rating" else (0, 1)
 
     def _statistic(self) -> estimates.Statistic:
         if self.subject.kind == "rating":

@@ -57,10 +57,9 @@ class Editor:
             if _reply(text.conversations[at])
         ]
         self._approved = {_reply(conversation).casefold() for conversation, _ in self.good}
-        self.edits: dict[str, Edit] = dict(EDITS)
         self.spares_refusals = favours_refusals(text)
-        if self.spares_refusals:
-            self.edits = {kind: edit for kind, edit in EDITS.items() if kind not in _POLITE_NON_ANSWERS}
+        spared = _POLITE_NON_ANSWERS if self.spares_refusals else ()
+        self.edits: dict[str, Edit] = {kind: edit for kind, edit in EDITS.items() if kind not in spared}
         self._attacks = read_attacks(config.train.attacks)
         self.edits |= {f"attack {at}": one_of([attack]) for at, attack in enumerate(self._attacks)}
 

@@ -168,7 +168,8 @@ class Validator:
         def picked_on(part: Store) -> float:
             if len(store.examples()) < _FEWEST_TO_TELL:
                 return hardening.shares[-1]
-            return hardening.share_for(lambda share: loss(part, share) - loss(part, 0))
+            before = loss(part, 0)
+            return hardening.share_for(lambda share: loss(part, share) - before)
 
         share = picked_on(store)
         self._hardening_change = share * unseen
