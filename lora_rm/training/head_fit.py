@@ -95,7 +95,9 @@ def fit_head(
     # In the eigenvectors of the curvature at zero, L-BFGS needs tens of iterations in place of thousands.
     curvature = gap_moments / 4 + 2 * settings.centering * second_moments(total)
     eigenvalues, basis = np.linalg.eigh(curvature / np.outer(spread, spread))
-    basis /= spread[:, None]
+    # No label reaches the other directions, which with few labels are most.
+    is_reached = eigenvalues >= 1e-12 * eigenvalues[-1]
+    eigenvalues, basis = eigenvalues[is_reached], basis[:, is_reached] / spread[:, None]
     rotated = features @ basis
 
     fold = _assign_folds(groups)
@@ -138,7 +140,7 @@ def fit_head(
         columns = [left_out.index(tuple(sorted({outer, each}))) for each in range(folds)]
         return loss_of(by_head[rows, np.array(columns)[fold]], fold != outer)
 
-    heads = np.zeros((len(basis), len(left_out)))
+    heads = np.zeros((len(eigenvalues), len(left_out)))
     fits: list[HeadFit] = []
     for strength in strengths:
         stretch = 1 / np.sqrt(np.maximum(eigenvalues, 0) + strength)[:, None]
