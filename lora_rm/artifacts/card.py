@@ -127,6 +127,11 @@ def _table_rows(manifest: Manifest, base: str) -> Iterator[tuple[str, str]]:
     yield "Base model", base + (f" at {code(revision)}" if revision else "")
     if layers := manifest.layers or (info.get("merge") or {}).get("layers"):
         yield "Blocks", f"only the lowest {layers} of the base model"
+    if manifest.pooling == "next_turn":
+        yield (
+            "Reward read at",
+            "the opening of the user's next turn, which only this folder's chat template adds",
+        )
     if toolkit := info.get("imported_from"):
         yield "Imported from", toolkit
     if info.get("unfinished"):

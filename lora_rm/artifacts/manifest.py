@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError,
 
 from lora_rm.artifacts.public import LOCAL_BASE, is_hub_id, public_info
 from lora_rm.artifacts.readout import Readout
-from lora_rm.config.model import Quantization
+from lora_rm.config.model import Pooling, Quantization
 from lora_rm.errors import ConfigError, ModelError
 from lora_rm.files import read_json, write_json
 from lora_rm.migrations import FORMAT_VERSION, stored_version
@@ -81,7 +81,7 @@ class Manifest(BaseModel):
     quantization: Quantization
     double_quantization: bool = True
     quantized_experts: bool = False
-    pooling: Literal["last", "mean"] = "last"
+    pooling: Pooling = "last"
     encoding: EncodingSettings
     head_origin: str | None = None
     """A hash of the head that training started from. Only adapters that share it can be averaged."""

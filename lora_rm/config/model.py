@@ -11,6 +11,7 @@ from lora_rm.errors import ConfigError
 
 DEVICE_NAME = r"auto|cpu|cuda(:\d+)?"
 Quantization = Literal["nf4", "fp4", "int8", "none"]
+Pooling = Literal["last", "next_turn", "mean"]
 Packing = Literal["auto", "tree", "padded"]
 FreezeFunction = Callable[[str, int | None], bool]
 """Given a layer's name and the index of its block (None outside the blocks), say whether it is frozen."""
@@ -61,8 +62,9 @@ class ModelSettings(Section):
     the model does not fit otherwise."""
     fused: bool = True
     """Use the fused linear, MLP and norm layers. They compute the same function as the stock ones."""
-    pooling: Literal["last", "mean"] = "last"
-    """Read the reward at the `last` token, or as the `mean` over the response, which only lora_rm can."""
+    pooling: Pooling | None = None
+    """[Where the reward is read](models.md#where-the-reward-is-read): at the `last` token, at the opening of
+    the `next_turn`, or as the response's `mean`. By default a run chooses one of the first two."""
     mix: dict[str, float] = Field(default_factory=dict)
     """Each attribute's weight in the reward, such as `{helpfulness: 1, verbosity: -0.3}`. It can be
     changed after training. By default it is learned from any overall judgments, and is otherwise equal."""

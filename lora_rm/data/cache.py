@@ -363,7 +363,9 @@ class _Writer:
 
     def _add_sequence(self, sequence: Encoded, conversation: Conversation, exchange: int) -> tuple[int, int]:
         index, offset = self._counts["sequences"], self._counts["tokens"]
-        hashed = _hash(self._append("tokens", sequence.ids))
+        self._append("tokens", sequence.ids)
+        # Without the opening, which a run may add after it has read its data, and must resume with.
+        hashed = _hash(sequence.ids[: len(sequence.ids) - len(self._encoder.opening.ids)].tobytes())
         characters = len(text_of(conversation.response))
         fields = hashed, offset, len(sequence.ids), sequence.response_start, characters, 0
         self._append("sequences", [(*fields, sequence.truncated, sequence.notes, exchange)])
@@ -389,11 +391,9 @@ class _Writer:
         stored = [record.prompt, record.responses, comparisons, options, record.row, columns, labels]
         return json.dumps([*stored, record.stands_alone, list(map(astuple, record.scores))], default=str)
 
-    def _append(self, name: str, rows: Any) -> bytes:
-        data = np.asarray(rows, _FILES[name]).tobytes()
-        self._files[name].write(data)
+    def _append(self, name: str, rows: Any) -> None:
+        self._files[name].write(np.asarray(rows, _FILES[name]).tobytes())
         self._counts[name] += len(rows)
-        return data
 
 
 def _hash(data: bytes) -> int:

@@ -1,5 +1,6 @@
 """Training and evaluation data as tokens, ready to be batched."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ from lora_rm.records import (
     text_of,
 )
 from lora_rm.text.encoding import ConversationEncoder
+from lora_rm.text.next_turn import NO_OPENING, Opening
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class Store(Examples):
 
     def __init__(self, entries: Mapping[str, Entry], attributes: Sequence[str] = ()) -> None:
         """`entries` has the sources by name."""
-        self._entries = list(entries.values())
+        self._entries, self._opening = list(entries.values()), NO_OPENING
         self._first_records = [0, *accumulate(entry.record_count for entry in self._entries)]
         judgments, responses, ties, first_id = [], [], [], 0
         self.judged = {}
@@ -63,8 +65,15 @@ class Store(Examples):
 
     def _keep_judged(self, responses: NDArray[np.void]) -> None:
         super()._keep_judged(responses)
-        self.lengths: Indices = self.responses["length"].astype(np.int64)
+        self.lengths: Indices = self.responses["length"].astype(np.int64) + len(self._opening.ids)
         self.response_lengths: Indices = self.lengths - self.responses["response_start"]
+
+    def followed_by(self, opening: Opening) -> "Store":
+        """As if its encoder had had this opening."""
+        store, more = copy.copy(self), len(opening.ids)
+        store._opening = opening
+        store.lengths, store.response_lengths = self.lengths + more, self.response_lengths + more
+        return store
 
     @property
     def comparisons(self) -> NDArray[np.void]:
@@ -80,7 +89,7 @@ class Store(Examples):
     def sequence(self, index: int) -> Encoded:
         """The tokens of a prompt and a response: `ids`, `response_start` and `truncated`."""
         _, offset, length, response_start, _, source, truncated, notes, _ = self.responses[index].item()
-        ids = self._entries[source].tokens[offset : offset + length].copy()
+        ids = np.append(self._entries[source].tokens[offset : offset + length], self._opening.ids)
         return Encoded(ids, response_start, truncated, Note(notes))
 
     def records(self) -> Iterator[Record]:
@@ -140,6 +149,10 @@ class PreparedData:
     """The `ties` of the training data, as a run stores them."""
     is_cross_validated: bool = False
     """Nothing is held out, and `eval` has the training data."""
+
+    def followed_by(self, opening: Opening) -> "PreparedData":
+        held_out = self.eval.followed_by(opening) if self.eval else None
+        return replace(self, train=self.train.followed_by(opening), eval=held_out)
 
     def eval_records(self) -> Iterator[Record]:
         return self.eval.records() if self.eval else iter(())

@@ -21,7 +21,7 @@ _FIT_FLOPS = 30e9
 _QUANTIZING_BYTES, _DISK_RATE = 160, 500e6
 # As a share of a labelled sequence's: edits share their prompt, and many are short.
 _TOKENS_IN_AN_EDIT = 0.6
-_CURVE_DEPTHS, _CURVE_WIDTH = 5, 1024
+_CURVE_PLACES, _CURVE_WIDTH = 10, 1024
 
 
 def stage_seconds(
@@ -78,14 +78,14 @@ def _loading(plan: Plan, speed: Speed) -> float:
 
 
 def _fitting(config: Config, plan: Plan, sequences: float) -> float:
-    """For each output: the head, and the narrower heads that compare depths."""
+    """For each output: the head, and the narrower heads that compare depths and tokens."""
 
     def flops(width: int) -> float:
         """Eigenvectors, second moments, and the solver's passes over the features."""
         return 9 * width**3 + 6 * sequences * width**2 + 2e4 * sequences * width
 
     width, outputs = plan.footprint.hidden_width, len(config.data.attributes()) or 1
-    return outputs * (flops(width) + _CURVE_DEPTHS * flops(min(width, _CURVE_WIDTH))) / _FIT_FLOPS
+    return outputs * (flops(width) + _CURVE_PLACES * flops(min(width, _CURVE_WIDTH))) / _FIT_FLOPS
 
 
 def _within(deadline: float, stages: dict[str, float]) -> dict[str, float]:

@@ -150,7 +150,7 @@ def _read_member(location: Location, given: ModelSettings) -> Member:
             base=source,
             quantization=settings.quantization,
             double_quantization=settings.double_quantization,
-            pooling=settings.pooling,
+            pooling=encoder.pooling(settings.pooling),
             encoding=encoder.settings,
         )
     manifest = manifest.public().model_copy(update={"base": source}).with_mix(given.mix, location.name)

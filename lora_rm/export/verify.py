@@ -284,11 +284,11 @@ def _placement(base: Base, settings: ModelSettings, device: torch.device, offloa
     return {"device_map": {**places, **head}, **options}
 
 
-def _forward(model: Any, batch: PaddedBatch, pooling: str, uses_token_types: bool) -> Tensor:
+def _forward(model: Any, batch: PaddedBatch, pooling: str | None, uses_token_types: bool) -> Tensor:
     inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
     if uses_token_types:
         inputs["token_type_ids"] = batch.response_mask
-    if pooling == "last":
+    if pooling != "mean":
         logits: Tensor = model(**inputs).logits
         return logits
     values: Tensor = model.score(model.base_model(**inputs)[0]).to(batch.response_mask.device)

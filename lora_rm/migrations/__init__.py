@@ -8,7 +8,7 @@ from typing import Any
 
 from lora_rm.errors import InputError
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 """Of everything that is stored. Raise it with each release that stores anything in another way."""
 
 

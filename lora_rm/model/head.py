@@ -92,17 +92,21 @@ class Head:
         ends = sorted({int(path[-1]) for path in batch.tree.paths})
         return send(torch.tensor(ends), batch.input_ids.device)
 
-    def pool(self, states: Tensor, batch: Batch) -> Tensor:
-        """(rows, tokens, width) -> (sequences, width) in fp32: the last token, or the response's mean."""
+    def pool(self, states: Tensor, batch: Batch, back: int = 0) -> Tensor:
+        """(rows, tokens, width) -> (sequences, width) in fp32.
+
+        The last token, or the one `back` tokens before it, or the response's mean.
+        """
         if isinstance(batch, TreeBatch):
             if self.pooling == "mean":
                 return _response_weights(batch, states) @ states[0].float()
-            return states[0, batch.ends].float()
+            nodes = [int(path[-1 - back]) for path in batch.tree.paths] if back else batch.ends
+            return states[0, nodes].float()
         assert isinstance(batch, PaddedBatch)
         if self.pooling == "mean":
             mask = batch.response_mask[..., None].bool()
             return states.float().where(mask, 0.0).sum(1) / mask.sum(1)
-        return states[torch.arange(len(states), device=states.device), batch.lengths - 1].float()
+        return states[torch.arange(len(states), device=states.device), batch.lengths - 1 - back].float()
 
     def rewards(self, features: Tensor) -> Tensor:
         """(..., width) -> (...), with a linear head."""

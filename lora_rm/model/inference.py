@@ -50,10 +50,16 @@ def compute_features(model: RewardNetwork, sequences: Sequence[Encoded], token_b
 
 
 def compute_features_by_depth(
-    model: RewardNetwork, sequences: Sequence[Encoded], token_budget: int, depths: Sequence[int]
+    model: RewardNetwork,
+    sequences: Sequence[Encoded],
+    token_budget: int,
+    depths: Sequence[int],
+    backs: Sequence[int] = (0,),
 ) -> Tensor:
-    """(sequences, len(depths) + 1, width), on the CPU. `depths` rise, and the model's own comes last."""
-    return _compute(model, lambda batch: model.features_by_depth(batch, depths), sequences, token_budget)
+    """(sequences, places, width), on the CPU. `depths` rise, and the model's own comes last."""
+    return _compute(
+        model, lambda batch: model.features_by_depth(batch, depths, backs), sequences, token_budget
+    )
 
 
 @torch.no_grad()

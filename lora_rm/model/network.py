@@ -25,6 +25,7 @@ from lora_rm.model.kernels.attention import TreeLayout
 from lora_rm.model.quantization import quantized_share
 from lora_rm.records import Encoded
 from lora_rm.text.encoding import ConversationEncoder
+from lora_rm.text.next_turn import Opening
 
 
 class RewardNetwork(nn.Module):
@@ -41,7 +42,7 @@ class RewardNetwork(nn.Module):
         """Set once `dtype` has been widened from float16."""
         self.has_stored_head = backbone.has_head
         self.encoder, self.config, self.peft_config = encoder, config, peft_config
-        self.head = Head(self.transformer, self.architecture, config.model.pooling)
+        self.head = Head(self.transformer, self.architecture, encoder.pooling(config.model.pooling))
         self.head_origin = self.head.digest()
         self.offset = 0.0
         """An imported head's bias. `forward` and `token_values` add it, and `rewards` does not."""
@@ -111,8 +112,11 @@ class RewardNetwork(nn.Module):
             return self._run(batch, self._classifier_features, self.collator)
         return self._run(batch, lambda part: self.head.pool(self._last_states(part), part), self.collator)
 
-    def features_by_depth(self, batch: Batch, depths: Sequence[int]) -> Tensor:
-        """(sequences, len(depths) + 1, width): `features` with `model.layers` at each depth, then as is."""
+    def features_by_depth(self, batch: Batch, depths: Sequence[int], backs: Sequence[int] = (0,)) -> Tensor:
+        """`features` with `model.layers` at each depth, then as is: (sequences, places, width).
+
+        Each depth has a place for each of `backs`, which is read so many tokens before the last.
+        """
         if not (depths or self.head.is_linear):
             return self.features(batch)[:, None]
         after_blocks = layers_after_blocks(self.transformer, self.architecture.blocks_name)
@@ -121,7 +125,7 @@ class RewardNetwork(nn.Module):
             states = output if isinstance(output, Tensor) else output[0]
             for layer in after_blocks:
                 states = layer(states)
-            pooled.append(self.head.pool(states, part))
+            pooled.extend(self.head.pool(states, part, back) for back in backs)
 
         def compute(part: Batch) -> Tensor:
             pooled: list[Tensor] = []
@@ -132,8 +136,8 @@ class RewardNetwork(nn.Module):
                     hooks.enter_context(
                         self.blocks[depth - 1].register_forward_hook(partial(read, pooled, part))
                     )
-                last = self.head.pool(self._last_states(part), part)
-            return torch.stack([*pooled, last], dim=1)
+                states = self._last_states(part)
+            return torch.stack([*pooled, *(self.head.pool(states, part, back) for back in backs)], dim=1)
 
         return self._run(batch, compute, self.collator)
 
@@ -157,6 +161,12 @@ class RewardNetwork(nn.Module):
         self.config = self.config.changed({"model.layers": count, "model.host_blocks": on_host})
         if self.int8_layers:
             self.int8_layers = install.int8_layers(self.blocks)
+
+    def read_after(self, opening: Opening) -> None:
+        """Become a model with `model.pooling=next_turn`."""
+        self.encoder.follow_with(opening)
+        self.head.pooling = "next_turn"
+        self.config = self.config.changed({"model.pooling": "next_turn"})
 
     @property
     def device(self) -> torch.device:

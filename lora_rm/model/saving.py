@@ -75,7 +75,7 @@ def manifest_for(model: RewardNetwork, **fields: Any) -> Manifest:
         "quantization": settings.quantization,
         "double_quantization": settings.double_quantization,
         "quantized_experts": has_quantized_experts(model),
-        "pooling": settings.pooling,
+        "pooling": model.head.pooling,
         "encoding": model.encoder.settings,
         "head_origin": model.head_origin,
         "offset": model.offset,

@@ -73,7 +73,7 @@ class Footprint:
         model, train = config.model, config.train
         self.fuses_final_norm = model.fused and bool(_class_names(classifier) & RMS_NORMS)
         self.rounds_to_int8 = self.on_cuda and train.products == "int8"
-        self.narrows_last_block = self.shares_prefixes and model.fused and model.pooling == "last"
+        self.narrows_last_block = self.shares_prefixes and model.fused and model.pooling != "mean"
         """Only the scored tokens go through its MLP."""
         # Gemma 4's experts stand beside its MLP, and take all tokens at once.
         self.slices_mlps = architecture.tree_obstacle is None and not hasattr(blocks[-1], "experts")

@@ -259,9 +259,9 @@ class Scorer:
         """(members, sequences, 1 + attributes), from one forward pass of each member."""
         members, names = [], self.readout.attributes
         for model, manifest in zip(self.models, self.manifests, strict=True):
-            cap = self.allocator_cap
+            cap, own = self.allocator_cap, [model.encoder.taken_from(self.encoder, each) for each in encoded]
             with self._model_lock, within_memory(model.device, *cap) if cap else nullcontext():
-                values = compute_finite_values(model, encoded, self._budget_for(encoded))
+                values = compute_finite_values(model, own, self._budget_for(own))
             if not np.isfinite(values).all():
                 raise VerificationError(
                     f"A reward is not finite in {dtype_name(model.dtype)}. Set {overflow_advice(model)}."

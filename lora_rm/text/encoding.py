@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
+from lora_rm.config.model import Pooling
 from lora_rm.errors import DataError
 from lora_rm.records import Conversation, Encoded, digest
 from lora_rm.text.markers import Markers, find_markers
+from lora_rm.text.next_turn import NO_OPENING, Opening, with_opening
 from lora_rm.text.rendering import Input, ModelText, Rendered, RenderedReader, Renderer
 from lora_rm.text.template import ChatTemplate
 
@@ -26,6 +28,7 @@ _FEWEST_AGREEING = 4
 # The prompt is cut in steps of this share of the limit, so that siblings mostly lose the same tokens.
 _CUT_STEPS = 8
 _CHUNK = 256
+_QUESTION = [{"role": "user", "content": "Q"}]
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -137,20 +140,48 @@ class ConversationEncoder:
         self.template = ChatTemplate(tokenizer) if settings.style == "chat" else None
         self._special_ids = frozenset(tokenizer.added_tokens_decoder)
         self._long_texts = LongTexts(self._tokenize_bare)
-        question = [{"role": "user", "content": "Q"}]
-        first, second = self._tokenize(
-            [
-                self.template.render(question, [{"role": "assistant", "content": answer}], {})
-                if self.template
-                else ("Q", answer)
-                for answer in "xy"
-            ]
-        )
+        self.opening = NO_OPENING
+        """Follows every sequence, on top of `max_length` and of `context_length`."""
+        first, second = self._tokenize([self._sample("x"), self._sample("y")])
         self.last_id = int(first[-1])
         self._closing_length = max(1, common_prefix(first[::-1], second[::-1]))
         self.uses_token_types = settings.style == "pair" and 1 in tokenizer("Q", "x").get(
             "token_type_ids", []
         )
+
+    def _sample(self, answer: str) -> Input:
+        if self.template is None:
+            return "Q", answer
+        return self.template.render(_QUESTION, [{"role": "assistant", "content": answer}], {})
+
+    def next_turn(self) -> Opening | None:
+        """None unless a special token at the seam keeps the response from changing the opening's tokens."""
+        if self.template is None:
+            return None
+        text = self.markers.between[0].removeprefix(self.template.closing).rstrip(" ")
+        whole, longer = self._tokenize([self._sample("x"), f"{self._sample('x')}{text}"])
+        ids = longer[len(whole) :]
+        if not len(ids) or common_prefix(whole, longer) < len(whole):
+            return None
+        is_fixed = self._special_ids.intersection([self.last_id, int(ids[0])])
+        # Stock classifiers skip padding as they pool.
+        return Opening(text, ids) if is_fixed and ids[-1] != self.tokenizer.pad_token_id else None
+
+    def follow_with(self, opening: Opening) -> None:
+        """From now on, and in the template that is saved."""
+        self.opening = opening
+        self.context_length -= len(opening.ids)
+        self.tokenizer.chat_template = with_opening(self.tokenizer.chat_template, opening)
+
+    def pooling(self, given: Pooling | None) -> Pooling:
+        return given or ("next_turn" if self.opening.text else "last")
+
+    def taken_from(self, other: "ConversationEncoder", sequence: Encoded) -> Encoded:
+        """Give a sequence of an encoder with equal settings this one's opening in place of its own."""
+        if other is self:
+            return sequence
+        ids = sequence.ids[: len(sequence.ids) - len(other.opening.ids)]
+        return replace(sequence, ids=np.append(ids, self.opening.ids))
 
     @cached_property
     def markers(self) -> Markers:
@@ -170,7 +201,7 @@ class ConversationEncoder:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend is not None else type(self.tokenizer).__name__
         parts = [self.settings.model_dump(), self.context_length, self.tokenizer.special_tokens_map, rules]
-        return f"{digest(parts):016x}"
+        return f"{digest([*parts, self.opening.text]):016x}"
 
     def encode(self, conversations: Sequence[Conversation], max_length: int | None = None) -> list[Encoded]:
         """Tokenize, and cut to `max_length` or to the backbone's context, whichever is lower."""
@@ -178,12 +209,12 @@ class ConversationEncoder:
 
     def encode_rendered(self, texts: Sequence[Rendered], max_length: int | None = None) -> list[Encoded]:
         """Tokenize text that already went through the chat template: no second template, no second BOS."""
-        return self._encode(map(self._rendered.read, texts), max_length)
+        return self._encode((self._rendered.read(text, self.opening.text) for text in texts), max_length)
 
     def render(self, conversation: Conversation) -> str:
         """The text that `encode` tokenizes, before any cut."""
         whole = next(self._renderer.render([conversation])).whole
-        return whole if isinstance(whole, str) else "\n\n".join(whole)
+        return whole + self.opening.text if isinstance(whole, str) else "\n\n".join(whole)
 
     def _encode(self, texts: Iterable[ModelText], max_length: int | None) -> list[Encoded]:
         """Short texts are tokenized together. A long one is cut before the next is written."""
@@ -221,7 +252,8 @@ class ConversationEncoder:
             keep_last=self._closing_length,
         )
         response_cut = len(short) - start < len(ids) - response_start
-        return Encoded(short, start, len(short) < len(ids), text.notes, response_cut)
+        is_cut = len(short) < len(ids)
+        return Encoded(np.append(short, self.opening.ids), start, is_cut, text.notes, response_cut)
 
     def _tokenize(self, inputs: Sequence[Input]) -> list[Ids]:
         short = iter(self._call_tokenizer([each for each in inputs if not _is_long(each)], not self.template))

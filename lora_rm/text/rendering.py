@@ -177,13 +177,18 @@ class RenderedReader:
     def _looks_rendered(self, text: str) -> bool:
         return self._template is not None and self._before_reply.strip() in text
 
-    def read(self, rendered: Rendered) -> ModelText:
+    def read(self, rendered: Rendered, opening: str) -> ModelText:
         """Escape the response's turn markers, and restore the template's start and end.
 
         RL toolkits strip the BOS, pad, and stop at the end token or before it, short of the template's end.
-        The reward must be read at the token that it was trained on.
+        The reward must be read at the token that it was trained on. The next turn's `opening` is left to
+        the encoder, so it goes if the saved template wrote it.
         """
         text = rendered.text
+        if opening:
+            unpadded = _without_repeated(text, self._endings[0]).rstrip()
+            if unpadded.endswith(opening.rstrip()):
+                text = unpadded.removesuffix(opening.rstrip())
         start = self._response_start(text, rendered.prompt) if rendered.prompt else None
         template = self._template if self._looks_rendered(text[:start]) else None
         notes = Note(0) if template else Note.FOREIGN_TEMPLATE

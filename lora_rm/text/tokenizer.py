@@ -15,6 +15,7 @@ from lora_rm.files import read_json
 from lora_rm.records import digest
 from lora_rm.text.encoding import ConversationEncoder, EncodingSettings
 from lora_rm.text.markers import has_tidying, preamble_for, without_preamble
+from lora_rm.text.next_turn import without_opening
 from lora_rm.text.pretrained import (
     explain_loading,
     hub_options,
@@ -48,18 +49,21 @@ def load_encoder(
 ) -> ConversationEncoder:
     """The encoder for a backbone. An adapter brings its own tokenizer, in `tokenizer_folder`.
 
-    Training gives `tidies`. Without it, the saved template says whether the model does.
+    Training gives `tidies`. Without it, the saved template says whether the model does, and without
+    `model.pooling`, whether it reads at the next turn.
     """
     stored = read_pretrained_config(settings)
     config = stored.get_text_config()
     tokenizer = _load_tokenizer(settings, tokenizer_folder)
     if settings.new_tokens:
         tokenizer.add_tokens(settings.new_tokens, special_tokens=True)
-    pair = is_bidirectional(config)
+    pair, pooling = is_bidirectional(config), settings.pooling
     if not pair:
         _fill_end_token(tokenizer, config)
         source = _choose_template(tokenizer, settings)
-        tokenizer.chat_template = _pin_date(without_preamble(source))
+        tokenizer.chat_template = _pin_date(without_opening(without_preamble(source)))
+        if without_opening(source) != source:
+            pooling = pooling or "next_turn"
         tidies = has_tidying(source) if tidies is None else tidies
     encoder = _encoder_of(tokenizer, config, settings)
     if not pair and encoder.last_id == _pad_in_training(stored, tokenizer, tokenizer_folder):
@@ -74,6 +78,13 @@ def load_encoder(
         encoder.settings = encoder.settings.model_copy(update={"tidies": tidies})
         preamble = preamble_for(encoder.template, encoder.markers, tidies)
         tokenizer.chat_template = preamble + tokenizer.chat_template
+    if pooling == "next_turn":
+        if (opening := encoder.next_turn()) is None:
+            raise ConfigError(
+                f"model.pooling=next_turn needs a chat template with a special token between two turns, "
+                f"which {settings.name} lacks. Leave it out."
+            )
+        encoder.follow_with(opening)
     return encoder
 
 

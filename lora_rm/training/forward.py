@@ -59,12 +59,17 @@ class Forward:
         return torch.cat(list(self._chunks(sequences.__getitem__, lengths, task, compute_features, shape)))
 
     def features_by_depth(
-        self, store: Store, ids: Indices, task: str, depths: Sequence[int], out_of_time: Callable[[], bool]
+        self,
+        store: Store,
+        ids: Indices,
+        depths: Sequence[int],
+        backs: Sequence[int],
+        out_of_time: Callable[[], bool],
     ) -> Tensor:
-        """(as many of the ids as time allows, each of `depths` and then the model's own, width)."""
-        compute, shape = partial(compute_features_by_depth, depths=depths), (self.model.head.width,)
-        found = []
-        for chunk in self._of_store(store, ids, task, compute, (len(depths) + 1, *shape)):
+        """(as many of the ids as time allows, places, width), as the model's method of this name."""
+        compute = partial(compute_features_by_depth, depths=depths, backs=backs)
+        shape, found = ((len(depths) + 1) * len(backs), self.model.head.width), []
+        for chunk in self._of_store(store, ids, "Warm start", compute, shape):
             found.append(chunk)
             if out_of_time():
                 break

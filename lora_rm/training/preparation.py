@@ -133,7 +133,7 @@ class _Stages:
         objective = self._objective(inherited)
 
         def record(start: WarmStart) -> tuple[Config, Origin]:
-            config = resolve(self.request, self.output, data, model, start.layers)
+            config = resolve(self.request, self.output, data, model, start.choices)
             origin = inherited.with_inputs(config, data, model)
             monitor.processes.from_main(lambda: begin_run(config, origin, data, prompts, overwrite=overwrite))
             return config, origin
@@ -153,6 +153,7 @@ class _Stages:
             raise stopped(record(WarmStart())[0]) from None
         if self.request.train.checkpoint_blocks == "auto":  # Each dropped block makes room for one more.
             memory.checkpoint_blocks = max(memory.checkpoint_blocks - (blocks - len(model.blocks)), 0)
+        data = data.followed_by(start.opening)
         config, origin = record(start)
         trainer = Trainer(config, origin, data, objective, monitor)
         if trainer.folder != self.output:

@@ -34,7 +34,7 @@ _FREE = (
 _SOURCES = ("data.train", "data.eval")
 # The data is compared once it is read, so it does not matter where it is or how it is read.
 _READING = tuple(f"data.{name}" for name in Reading.model_fields)
-_CHOSEN = ("model.layers", "train.epochs", "train.batch_size", "train.learning_rate")
+_CHOSEN = ("model.layers", "model.pooling", "train.epochs", "train.batch_size", "train.learning_rate")
 _SFT_LAYOUT = ("lora.rank", "lora.alpha", "lora.rslora", "lora.dora")
 
 

@@ -1,6 +1,8 @@
 """What a run chooses for the settings that were left at None. docs/training.md gives the recipe."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lora_rm.batching.schedule import batch_size_for
 from lora_rm.config.schema import Config
@@ -50,11 +52,15 @@ def chooses_depth(request: Config) -> bool:
 
 
 def resolve(
-    request: Config, output: Path, data: PreparedData, model: RewardModel, layers: int | float | None = None
+    request: Config,
+    output: Path,
+    data: PreparedData,
+    model: RewardModel,
+    choices: Mapping[str, Any] | None = None,
 ) -> Config:
-    """The settings that config.yaml records and the loop runs with. `layers` is the warm start's choice."""
+    """The settings that config.yaml records and the loop runs with. `choices` are the warm start's."""
     chosen = {
-        "model.layers": request.model.layers or layers,
+        **(choices or {}),
         "train.batch_size": batch_size_for(request, data.train),
         "train.learning_rate": request.train.learning_rate or _choose_rate(model),
         "output": str(output),

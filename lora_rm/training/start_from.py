@@ -92,7 +92,7 @@ def _settings_of(location: Location, run: Path | None) -> Config:
         config = load_config(run)
         if manifest is None:
             return config
-        pinned: dict[str, Any] = {"model.layers": manifest.layers}
+        pinned: dict[str, Any] = {"model.layers": manifest.layers, "model.pooling": manifest.pooling}
         if manifest.base.name == config.model.name:  # The Hub's main branch may have moved on since.
             pinned["model.revision"] = manifest.base.revision
         return load_config(None, {"model.quantize_experts": manifest.quantized_experts}, dict(config), pinned)

@@ -1,9 +1,9 @@
-"""The stage before the loop: choose a depth, and fit the head to the frozen backbone there."""
+"""The stage before the loop: choose a depth and a token, and fit the head to the frozen backbone there."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from lora_rm.data.examples import Indices
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import DataError
 from lora_rm.metrics import mean
+from lora_rm.text.encoding import ConversationEncoder
+from lora_rm.text.next_turn import NO_OPENING, Opening
 from lora_rm.training.forward import Features, Forward
 from lora_rm.training.head_fit import narrowed
 from lora_rm.training.label_fit import Fits, Fitted, Fitter
@@ -28,6 +30,8 @@ SHARES_OF_BLOCKS = (0.5, USUAL_DEPTH, 0.7, 0.85)
 # Of summed loss, for a depth that is all the blocks away from the usual one. On few labels, which depth comes
 # out best is mostly luck, and this decides.
 _DEPTH_PRIOR = 20
+# In the same units. The next turn costs a few tokens a response, and must do better than luck.
+_NEXT_TURN_PRIOR = 4
 # The head's gain in loss, summed over the examples. With this much, adapters can repurpose the higher blocks.
 _EVIDENCE_FOR_ALL_BLOCKS = 500
 _SHARE_OF_DEADLINE = 1 / 3
@@ -37,14 +41,23 @@ MORE_WITHOUT_STEPS = 8
 """Where the fit is the whole run, it reads this many times `train.warm_start_sequences`."""
 
 
+class Place(NamedTuple):
+    """Where a head reads, as the two settings of `model`."""
+
+    layers: int
+    pooling: str
+
+
 @dataclass(frozen=True)
 class WarmStart:
     """What the stage found. The head itself is in the model, and its scales are in the objective."""
 
     fit: dict[str, Any] | None = None
     """`warm_start` in the summary. None if no head was fitted."""
-    layers: int | float | None = None
-    """The value of `model.layers`, if it was the stage's to choose."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The settings that were the stage's to choose."""
+    opening: Opening = NO_OPENING
+    """What the model now reads after each response, and the data still lacks."""
     features: Features | None = None
     """Of the training responses that were read."""
     unseen_outputs: Features | None = None
@@ -70,8 +83,8 @@ def warm_start(
     if settings.max_time and not data.is_cross_validated:
         end = seconds() + settings.max_time * _SHARE_OF_DEADLINE
 
-    def read(ids: Indices, depths: list[int]) -> Tensor:
-        return forward.features_by_depth(store, ids, "Warm start", depths, lambda: seconds() > end)
+    def read(source: Store, ids: Indices, depths: list[int], backs: list[int]) -> Tensor:
+        return forward.features_by_depth(source, ids, depths, backs, lambda: seconds() > end)
 
     # A short run gets a short warm start.
     examples = max(schedule.total_steps * schedule.batch_size, _FEWEST_EXAMPLES)
@@ -83,78 +96,104 @@ def warm_start(
     count, ids = len(model.blocks), (store if data.is_cross_validated else first).by_prompt().response_ids()
     chooses = model.head.is_linear and chooses_depth(request)
     depths = sorted({round(share * count) for share in SHARES_OF_BLOCKS} - {0, count}) if chooses else []
-    by_depth = read(ids, depths)
-    found = {
-        depth: Features(ids[: len(by_depth)], by_depth[:, at]) for at, depth in enumerate([*depths, count])
-    }
+    # One pass reads both tokens, since the last one's state does not depend on what follows it. The opening
+    # follows also where `last` is given, which then rounds as if chosen, so config.yaml repeats the run.
+    opening = _next_turn(model.encoder, data) if model.head.pooling == "last" else NO_OPENING
+    backs = {model.head.pooling: len(opening.ids)}
+    if chooses and opening.text and not request.model.pooling:
+        backs["next_turn"] = 0
+    places = [Place(depth, pooling) for depth in [*depths, count] for pooling in backs]
+    by_place = read(store.followed_by(opening), ids, depths, list(backs.values()))
+    found = {place: Features(ids[: len(by_place)], by_place[:, at]) for at, place in enumerate(places)}
 
     fitter = Fitter(objective, request.loss, nested=data.is_cross_validated)
-    curve: list[dict[str, Any]] = []
-    tried: dict[int, Fits] = {}
-    if depths:
-        first = _covered(first, found[count])
-        tried = forward.processes.from_main(lambda: _try_depths(found, first, fitter))
-        curve = [{"layers": depth, **_means(tried[depth], "loss", "accuracy", "gain")} for depth in tried]
-        trained = schedule.total_steps * schedule.batch_size
-        evidence = min(trained, len(store.examples())) * max((point["gain"] for point in curve), default=0)
-        if evidence > _EVIDENCE_FOR_ALL_BLOCKS:
-            logger.info(
-                "Keeping all %d blocks: there are enough clear labels to train the higher ones.", count
-            )
-        elif (depth := best_depth(curve, len(first.examples()), count)) < count:
-            logger.info("Keeping the lowest %d of %d blocks, where the head reads best.", depth, count)
-            model.keep_blocks(depth)
+    kept, curve = Place(count, model.head.pooling), []
+    tried: dict[Place, Fits] = {}
+    if len(places) > 1:
+        first = _covered(first, found[kept])
+        tried = forward.processes.from_main(lambda: _try_places(found, first, fitter))
+        curve = [place._asdict() | _means(tried[place], "loss", "accuracy", "gain") for place in tried]
+        trained = min(schedule.total_steps * schedule.batch_size, len(store.examples()))
+        kept = _choose(tried, len(first.examples()), trained, count) or kept
+    if kept.layers < count:
+        logger.info("Keeping the lowest %d of %d blocks, where the head reads best.", kept.layers, count)
+        model.keep_blocks(kept.layers)
+    if kept.pooling == model.head.pooling:
+        opening = NO_OPENING
+    else:
+        logger.info(
+            "Reading the reward where the user's next turn opens, which says more than the last token."
+        )
+        model.read_after(opening)
+    sample, features = sample.followed_by(opening), found[kept]
 
-    features = found[len(model.blocks)]
     wanted = sample.by_prompt().response_ids()
     rest = wanted[~np.isin(wanted, features.ids)]
     if len(rest) and seconds() <= end:
-        more = read(rest, [])[:, 0]
+        more = read(sample, rest, [], [0])[:, 0]
         features = Features(np.append(features.ids, rest[: len(more)]), torch.cat([features.values, more]))
 
-    layers = (model.config.model.layers or 1.0) if chooses else None
+    choices = {"model.layers": model.config.model.layers or 1.0, "model.pooling": kept.pooling}
+    start = WarmStart(choices=choices if chooses else {}, opening=opening)
     if features.values.isfinite().all():
         sample, values = _covered(sample, features), features.values.double().numpy()
         fits = forward.processes.from_main(lambda: fitter.fit(values, sample, features.ids))
         if fitter.nested and tried:
-            fits = _at_each_folds_depth(
-                fits, tried | {len(model.blocks): fits}, len(sample.examples()), count
-            )
+            fits = _at_each_folds_place(fits, tried | {kept: fits}, len(sample.examples()), count)
         if fitted := _set_head(forward, features, sample, objective, fits):
-            return WarmStart(fitted[0] | {"depths": curve}, layers, features, fitted[1])
+            return replace(
+                start, fit=fitted[0] | {"depths": curve}, features=features, unseen_outputs=fitted[1]
+            )
     else:
         logger.warning("No warm start: features are not finite.")
     if not schedule.total_steps:
         raise DataError(
             "The head could not be fitted, and there are no steps to train it. Set train.epochs=1."
         )
-    return WarmStart(layers=layers)
+    return start
 
 
-def best_depth(curve: list[dict[str, Any]], examples: int, blocks: int) -> int:
-    def cost(point: dict[str, Any]) -> float:
-        return float(examples * point["loss"] + _DEPTH_PRIOR * abs(point["layers"] / blocks - USUAL_DEPTH))
+def _next_turn(encoder: ConversationEncoder, data: PreparedData) -> Opening:
+    """If the template has one, and the backbone's context has room for it after every response."""
+    opening = encoder.next_turn() or NO_OPENING
+    longest = max(store.lengths.max() for store in (data.train, data.eval) if store)
+    return opening if longest + len(opening.ids) <= encoder.context_length else NO_OPENING
 
-    return int(min(curve, key=cost)["layers"]) if curve else blocks
+
+def _choose(tried: dict[Place, Fits], examples: int, trained: int, blocks: int) -> Place | None:
+    figures = {place: _means(fits, "loss", "gain") for place, fits in tried.items()}
+    losses = {place: each["loss"] for place, each in figures.items()}
+    if trained * max((each["gain"] for each in figures.values()), default=0) > _EVIDENCE_FOR_ALL_BLOCKS:
+        logger.info("Keeping all %d blocks: there are enough clear labels to train the higher ones.", blocks)
+        losses = {place: loss for place, loss in losses.items() if place.layers == blocks}
+    return best_place(losses, examples, blocks) if losses else None
 
 
-def _try_depths(found: dict[int, Features], sample: Store, fitter: Fitter) -> dict[int, Fits]:
-    finite = {depth: each for depth, each in found.items() if each.values.isfinite().all()}
+def best_place(losses: Mapping[Place, float], examples: int, blocks: int) -> Place:
+    def cost(place: Place) -> float:
+        unusual = _DEPTH_PRIOR * abs(place.layers / blocks - USUAL_DEPTH)
+        return examples * losses[place] + unusual + _NEXT_TURN_PRIOR * (place.pooling == "next_turn")
+
+    return min(losses, key=cost)
+
+
+def _try_places(found: dict[Place, Features], sample: Store, fitter: Fitter) -> dict[Place, Fits]:
+    finite = {place: each for place, each in found.items() if each.values.isfinite().all()}
     fits = {
-        depth: fitter.fit(narrowed(each.values.numpy()), sample, each.ids) for depth, each in finite.items()
+        place: fitter.fit(narrowed(each.values.numpy()), sample, each.ids) for place, each in finite.items()
     }
-    return {depth: each for depth, each in fits.items() if any(each)}
+    return {place: each for place, each in fits.items() if any(each)}
 
 
-def _at_each_folds_depth(fits: Fits, tried: dict[int, Fits], examples: int, blocks: int) -> Fits:
-    """Give each fold the outputs from the depth that the others would have kept, on the kept scale."""
+def _at_each_folds_place(fits: Fits, tried: dict[Place, Fits], examples: int, blocks: int) -> Fits:
+    """Give each fold the outputs from the place that the others would have kept, on the kept scale."""
 
     def mixed(kept: Fitted, column: int) -> Fitted:
-        rivals = {depth: rival for depth, each in tried.items() if (rival := each[column])}
+        rivals = {place: rival for place, each in tried.items() if (rival := each[column])}
         outputs = kept.unseen.copy()
         for fold in range(len(kept.head.inner_losses)):
-            curve = [{"layers": at, "loss": each.head.inner_losses[fold]} for at, each in rivals.items()]
-            theirs = rivals[best_depth(curve, examples, blocks)].unseen
+            losses = {place: each.head.inner_losses[fold] for place, each in rivals.items()}
+            theirs = rivals[best_place(losses, examples, blocks)].unseen
             is_own = kept.head.fold[: len(outputs)] == fold
             standard = (theirs - theirs.mean()) / (theirs.std() or 1.0)
             outputs[is_own] = kept.unseen.mean() + kept.unseen.std() * standard[is_own]

@@ -9,7 +9,7 @@ import lora_rm
 from lora_rm.config.loading import load_config
 from lora_rm.errors import ConfigError, ModelError
 from lora_rm.training.settings import USUAL_DEPTH
-from lora_rm.training.warm_start import best_depth
+from lora_rm.training.warm_start import Place, best_place
 from tests.export.plain import assert_same, merged_scores, our_scores, plain_scores
 from tests.tiny import PAIRS
 from tests.training.helpers import (
@@ -51,11 +51,11 @@ def test_plenty_of_clear_labels_keep_every_block_but_only_for_adapters(spoiled, 
     assert depth_of(fit(spoiled, PAIRS, tmp_path / "head")) == (2, 2)
 
 
-def test_on_few_labels_a_small_lead_does_not_move_the_depth():
-    usual = round(100 * USUAL_DEPTH)
-    curve = [{"layers": usual, "loss": 0.60}, {"layers": 100, "loss": 0.58}]
-    assert (best_depth(curve, 30, 100), best_depth(curve, 5000, 100)) == (usual, 100)
-    assert best_depth([], 30, 100) == 100
+@pytest.mark.parametrize("other", [Place(100, "last"), Place(round(100 * USUAL_DEPTH), "next_turn")])
+def test_on_few_labels_a_small_lead_does_not_move_the_place(other):
+    usual = Place(round(100 * USUAL_DEPTH), "last")
+    losses = {usual: 0.60, other: 0.58}
+    assert (best_place(losses, 30, 100), best_place(losses, 5000, 100)) == (usual, other)
 
 
 @pytest.mark.slow

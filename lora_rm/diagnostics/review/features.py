@@ -40,8 +40,8 @@ class _BothPoolings(Head):
         self.is_linear = True
         self._last = Head(model.transformer, model.architecture, "last")
 
-    def pool(self, states: Tensor, batch: Batch) -> Tensor:
-        return torch.stack([self._last.pool(states, batch), super().pool(states, batch)], dim=1)
+    def pool(self, states: Tensor, batch: Batch, back: int = 0) -> Tensor:
+        return torch.stack([self._last.pool(states, batch, back), super().pool(states, batch)], dim=1)
 
 
 def check_size(adapter: Adapter, responses: int) -> None:
