@@ -70,7 +70,7 @@ class Store(Examples):
 
     def followed_by(self, opening: Opening) -> "Store":
         """As if its encoder had had this opening."""
-        store, more = copy.copy(self), len(opening.ids)
+        store, more = copy.copy(self), len(opening.ids) - len(self._opening.ids)
         store._opening = opening
         store.lengths, store.response_lengths = self.lengths + more, self.response_lengths + more
         return store

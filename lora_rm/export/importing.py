@@ -33,6 +33,7 @@ from lora_rm.model.foreign import LM_HEAD, text_adapter
 from lora_rm.model.reward_model import load_model
 from lora_rm.model.saving import PROBE_CONVERSATIONS, measure_probes, save_adapter
 from lora_rm.text.encoding import ConversationEncoder
+from lora_rm.text.next_turn import as_plain_text
 from lora_rm.text.tokenizer import has_tokenizer, load_encoder
 
 logger = logging.getLogger(__name__)
@@ -64,9 +65,9 @@ def import_model(
     `model` names the base, if it has moved or is not recorded. Returns what `lora-rm import --json` prints.
     """
     given = load_config(None, settings, {"model.name": model} if model else None).model
-    if given.layers:
+    if given.layers or given.pooling not in (None, "last"):
         raise ConfigError(
-            "An imported model keeps the blocks that it was trained with. Leave model.layers out."
+            "An imported model reads where it was trained to. Leave model.layers and model.pooling out."
         )
     output = Path(output).expanduser()
     manifest = _import(Path(folder).expanduser(), output, given, overwrite)
@@ -206,7 +207,8 @@ def _encoder(
         chosen = None
     encoder = load_encoder(settings.changed(chat_template=chosen), tokenizer_folder)
     tokenizer = encoder.tokenizer
-    template = conversation.get("chat_template") or tokenizer.chat_template
+    # To the toolkit, an opening that a template of ours adds was text like any other.
+    template = as_plain_text(conversation.get("chat_template") or tokenizer.chat_template)
     if chosen is None and tokenizer.eos_token:
         end_of_assistant = conversation.get("end_of_assistant") or tokenizer.eos_token
         template = with_toolkit_ending(template, checkpoint.toolkit, end_of_assistant)

@@ -73,7 +73,8 @@ class Scorer:
         self.models = [model for model, _ in members]
         self.manifests = [manifest for _, manifest in members]
         self.manifest = self.manifests[0]
-        self.encoder = self.models[0].encoder
+        # One with an opening also knows it in rendered text, whichever member's template wrote that.
+        self.encoder = max((model.encoder for model in self.models), key=lambda each: len(each.opening.ids))
         for model in self.models:
             if why := self.encoder.settings.difference(model.encoder.settings):
                 raise ModelError(f"An ensemble's members must read text alike, but {why}")

@@ -141,7 +141,7 @@ class ConversationEncoder:
         self._special_ids = frozenset(tokenizer.added_tokens_decoder)
         self._long_texts = LongTexts(self._tokenize_bare)
         self.opening = NO_OPENING
-        """Follows every sequence, on top of `max_length` and of `context_length`."""
+        """Follows every sequence, on top of `max_length`. `context_length` leaves room for it."""
         first, second = self._tokenize([self._sample("x"), self._sample("y")])
         self.last_id = int(first[-1])
         self._closing_length = max(1, common_prefix(first[::-1], second[::-1]))

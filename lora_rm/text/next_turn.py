@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_ADDITION = "{{ %s if not add_generation_prompt }}{# lora_rm: the reward is read here. #}"
+_MARK = "{# lora_rm: the reward is read here. #}"
+_ADDITION = "{{ %s if not add_generation_prompt }}" + _MARK
 _ANY_ADDITION = re.compile(re.escape(_ADDITION) % r'"(?:[^"\\]|\\.)*"')
 
 
@@ -34,3 +35,8 @@ def with_opening(source: str, opening: Opening) -> str:
 
 def without_opening(source: str) -> str:
     return _ANY_ADDITION.sub("", source)
+
+
+def as_plain_text(source: str) -> str:
+    """The template writes the same, and loading no longer takes its opening for ours."""
+    return source.replace(_MARK, "{##}")

@@ -185,10 +185,10 @@ class RenderedReader:
         the encoder, so it goes if the saved template wrote it.
         """
         text = rendered.text
-        if opening:
-            unpadded = _without_repeated(text, self._endings[0]).rstrip()
-            if unpadded.endswith(opening.rstrip()):
-                text = unpadded.removesuffix(opening.rstrip())
+        bare = self._markers.without_endings(text).rstrip()
+        # An opening that is itself an ending, as GLM's is, has gone with them.
+        if opening and bare.endswith(opening.rstrip()):
+            text = bare.removesuffix(opening.rstrip())
         start = self._response_start(text, rendered.prompt) if rendered.prompt else None
         template = self._template if self._looks_rendered(text[:start]) else None
         notes = Note(0) if template else Note.FOREIGN_TEMPLATE

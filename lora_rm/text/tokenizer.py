@@ -62,7 +62,7 @@ def load_encoder(
         _fill_end_token(tokenizer, config)
         source = _choose_template(tokenizer, settings)
         tokenizer.chat_template = _pin_date(without_opening(without_preamble(source)))
-        if without_opening(source) != source:
+        if without_opening(source) != source and not settings.chat_template:
             pooling = pooling or "next_turn"
         tidies = has_tidying(source) if tidies is None else tidies
     encoder = _encoder_of(tokenizer, config, settings)

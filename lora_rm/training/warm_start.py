@@ -14,6 +14,7 @@ from lora_rm.data.examples import Indices
 from lora_rm.data.store import PreparedData, Store
 from lora_rm.errors import DataError
 from lora_rm.metrics import mean
+from lora_rm.model.reward_model import RewardModel
 from lora_rm.text.encoding import ConversationEncoder
 from lora_rm.text.next_turn import NO_OPENING, Opening
 from lora_rm.training.forward import Features, Forward
@@ -98,12 +99,12 @@ def warm_start(
     depths = sorted({round(share * count) for share in SHARES_OF_BLOCKS} - {0, count}) if chooses else []
     # One pass reads both tokens, since the last one's state does not depend on what follows it. The opening
     # follows also where `last` is given, which then rounds as if chosen, so config.yaml repeats the run.
-    opening = _next_turn(model.encoder, data) if model.head.pooling == "last" else NO_OPENING
-    backs = {model.head.pooling: len(opening.ids)}
-    if chooses and opening.text and not request.model.pooling:
+    next_turn = _next_turn(model.encoder, data, request) if model.head.pooling == "last" else NO_OPENING
+    backs = {model.head.pooling: len(next_turn.ids)}
+    if chooses and next_turn.text and not request.model.pooling:
         backs["next_turn"] = 0
     places = [Place(depth, pooling) for depth in [*depths, count] for pooling in backs]
-    by_place = read(store.followed_by(opening), ids, depths, list(backs.values()))
+    by_place = read(store.followed_by(next_turn), ids, depths, list(backs.values()))
     found = {place: Features(ids[: len(by_place)], by_place[:, at]) for at, place in enumerate(places)}
 
     fitter = Fitter(objective, request.loss, nested=data.is_cross_validated)
@@ -115,16 +116,8 @@ def warm_start(
         curve = [place._asdict() | _means(tried[place], "loss", "accuracy", "gain") for place in tried]
         trained = min(schedule.total_steps * schedule.batch_size, len(store.examples()))
         kept = _choose(tried, len(first.examples()), trained, count) or kept
-    if kept.layers < count:
-        logger.info("Keeping the lowest %d of %d blocks, where the head reads best.", kept.layers, count)
-        model.keep_blocks(kept.layers)
-    if kept.pooling == model.head.pooling:
-        opening = NO_OPENING
-    else:
-        logger.info(
-            "Reading the reward where the user's next turn opens, which says more than the last token."
-        )
-        model.read_after(opening)
+    opening = NO_OPENING if kept.pooling == model.head.pooling else next_turn
+    _move_head(model, kept.layers, opening)
     sample, features = sample.followed_by(opening), found[kept]
 
     wanted = sample.by_prompt().response_ids()
@@ -153,11 +146,23 @@ def warm_start(
     return start
 
 
-def _next_turn(encoder: ConversationEncoder, data: PreparedData) -> Opening:
-    """If the template has one, and the backbone's context has room for it after every response."""
+def _next_turn(encoder: ConversationEncoder, data: PreparedData, request: Config) -> Opening:
+    """If the template has one, and making room for it in the backbone's context would cut nothing anew."""
     opening = encoder.next_turn() or NO_OPENING
-    longest = max(store.lengths.max() for store in (data.train, data.eval) if store)
-    return opening if longest + len(opening.ids) <= encoder.context_length else NO_OPENING
+    room, stores = encoder.context_length - len(opening.ids), [data.train, data.eval or data.train]
+    is_whole = all(each.lengths.max() <= room and not each.responses["truncated"].any() for each in stores)
+    return opening if is_whole or request.data.max_length <= room else NO_OPENING
+
+
+def _move_head(model: RewardModel, layers: int, opening: Opening) -> None:
+    if layers < len(model.blocks):
+        logger.info(
+            "Keeping the lowest %d of %d blocks, where the head reads best.", layers, len(model.blocks)
+        )
+        model.keep_blocks(layers)
+    if opening.text:
+        logger.info("Reading the reward where the user's next turn opens, which tells your labels better.")
+        model.read_after(opening)
 
 
 def _choose(tried: dict[Place, Fits], examples: int, trained: int, blocks: int) -> Place | None:

@@ -51,7 +51,8 @@ def test_messages_the_saved_template_and_its_text_agree(family, reply):
 
     prompt = tokenizer.apply_chat_template([QUESTION], tokenize=False, add_generation_prompt=True)
     assert not prompt.endswith(opening)
-    for given in (text, text.rstrip(), text + 2 * tokenizer.pad_token, text.removesuffix(opening)):
+    padded, ended = text + 2 * tokenizer.pad_token, text + tokenizer.eos_token
+    for given in (text, text.rstrip(), padded, ended, text.removesuffix(opening)):
         assert encoder.encode_rendered([Rendered(given, prompt)])[0].ids.tolist() == ids
 
 
@@ -70,6 +71,8 @@ def test_a_saved_template_is_read_again_with_one_opening_or_as_asked(family, tmp
         again = load_encoder(ModelSettings(name=str(folder), pooling=pooling), tmp_path)
         assert again.tokenizer.chat_template == expected.tokenizer.chat_template
         assert again.settings == plain.settings
+    borrowed = encoder_of(folder, chat_template=str(tmp_path))
+    assert borrowed.tokenizer.chat_template == plain.tokenizer.chat_template
 
 
 def test_a_cut_keeps_the_opening_and_stays_within_the_context(backbone):

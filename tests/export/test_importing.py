@@ -16,11 +16,14 @@ from trl import RewardConfig, RewardTrainer
 
 import lora_rm
 from lora_rm.artifacts.manifest import read_manifest
+from lora_rm.config.model import ModelSettings
+from lora_rm.text.tokenizer import load_encoder
 from tests import tiny
 from tests.export.plain import (
     PROMPT,
     RESPONSES,
     assert_same,
+    chats,
     contents,
     merged_scores,
     our_scores,
@@ -193,6 +196,18 @@ def test_openrlhf_adds_an_end_token_and_a_template_of_the_users_is_kept(cli, bas
     assert_same(our_scores(tmp_path / "a"), expected_rewards(model, base, PROMPT + "\n{} </s>", 0))
     cli("import", tmp_path / "theirs", "--output", tmp_path / "b", f"model.chat_template={template}")
     assert_same(our_scores(tmp_path / "b"), expected_rewards(model, base, PROMPT + "\n{}\n", 0))
+
+
+def test_the_opening_in_a_template_of_ours_is_followed_by_the_toolkits_ending(cli, backbone, tmp_path):
+    openrlhf(tmp_path / "theirs", backbone, "score")
+    encoder = load_encoder(ModelSettings(name=str(backbone), pooling="next_turn"))
+    encoder.tokenizer.save_pretrained(tmp_path / "theirs")
+    refused = cli("import", tmp_path / "theirs", "--output", tmp_path / "ours", "model.pooling=next_turn")
+    assert (refused.code, "model.pooling" in refused.err) == (2, True)
+    assert cli("import", tmp_path / "theirs", "--output", tmp_path / "ours").code == 0
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "ours")
+    assert tokenizer.apply_chat_template(chats()[0], tokenize=False).endswith("</s><turn>user </s>")
+    assert_same(our_scores(tmp_path / "ours"), merged_scores(tmp_path / "ours"))
 
 
 def test_checkpoints_that_cannot_be_imported(cli, base, adapter, tmp_path):

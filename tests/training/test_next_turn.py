@@ -6,13 +6,15 @@ from contextlib import chdir
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import lora_rm
 from lora_rm.config.loading import load_config
 from lora_rm.errors import ConfigError, ModelError
 from lora_rm.model.inference import compute_features, compute_features_by_depth
 from lora_rm.model.saving import PROBE_CONVERSATIONS
-from tests.export.plain import PROMPT, RESPONSES, assert_same, merged_scores, our_scores
+from lora_rm.text.rendering import Rendered
+from tests.export.plain import PROMPT, RESPONSES, assert_same, chats, merged_scores, our_scores
 from tests.tiny import PAIRS, make_backbone, make_model, make_tokenizer
 from tests.training.helpers import HARDENED, SAVING, assert_identical, crash, fit, rewards_of, run
 
@@ -63,9 +65,12 @@ def test_a_small_run_chooses_it_unless_told_where_to_read(deaf, tmp_path):
         assert told.summary["eval"]["loss"] == pytest.approx(np.log(2), abs=0.01)
 
 
-def test_it_is_not_tried_where_a_response_fills_the_context(deaf, tmp_path):
-    rows = [*PAIRS, PAIRS[0] | {"prompt": "Long?", "rejected": "word " * 900}]
-    assert pooling_of(fit(deaf, rows, tmp_path, {"train.hardening": False})) == ("last", "last")
+@pytest.mark.parametrize("part", ["prompt", "rejected"])
+@pytest.mark.parametrize(("max_length", "pooling"), [(1024, "last"), (100, "next_turn")])
+def test_it_is_not_tried_where_the_context_cuts_a_text(deaf, tmp_path, part, max_length, pooling):
+    rows = [*PAIRS, PAIRS[0] | {"prompt": "Long?", part: "word " * 700}]
+    result = fit(deaf, rows, tmp_path, {"train.hardening": False, "data.max_length": max_length})
+    assert pooling_of(result) == (pooling, pooling)
 
 
 def test_the_run_repeats_and_resumes(chosen, deaf, pairs_file, tmp_path):
@@ -118,7 +123,9 @@ def test_an_ensembles_members_each_read_at_their_own_token(backbone, tmp_path):
         for pooling in ("last", "next_turn")
     ]
     expected = np.mean(list(map(our_scores, runs)), axis=0)
-    for members in (runs, runs[::-1]):
-        assert_same(np.array(lora_rm.load(members).score(PROMPT, RESPONSES)), expected)
+    texts = AutoTokenizer.from_pretrained(runs[1].adapter).apply_chat_template(chats(), tokenize=False)
+    for scorer in map(lora_rm.load, (runs, runs[::-1])):
+        assert_same(np.array(scorer.score(PROMPT, RESPONSES)), expected)
+        assert_same(scorer.rewards(scorer.encode(list(map(Rendered, texts)))), expected)
     with pytest.raises(ModelError, match=r"model\.pooling"):
         lora_rm.merge_adapters(runs, tmp_path / "mean")
