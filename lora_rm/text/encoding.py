@@ -144,6 +144,7 @@ class ConversationEncoder:
         """Follows every sequence, on top of `max_length`. `context_length` leaves room for it."""
         first, second = self._tokenize([self._sample("x"), self._sample("y")])
         self.last_id = int(first[-1])
+        self.ends_in_special_token = self.last_id in self._special_ids
         self._closing_length = max(1, common_prefix(first[::-1], second[::-1]))
         self.uses_token_types = settings.style == "pair" and 1 in tokenizer("Q", "x").get(
             "token_type_ids", []
@@ -163,7 +164,7 @@ class ConversationEncoder:
         ids = longer[len(whole) :]
         if not len(ids) or common_prefix(whole, longer) < len(whole):
             return None
-        is_fixed = self._special_ids.intersection([self.last_id, int(ids[0])])
+        is_fixed = self.ends_in_special_token or int(ids[0]) in self._special_ids
         # Stock classifiers skip padding as they pool.
         return Opening(text, ids) if is_fixed and ids[-1] != self.tokenizer.pad_token_id else None
 

@@ -31,8 +31,8 @@ SHARES_OF_BLOCKS = (0.5, USUAL_DEPTH, 0.7, 0.85)
 # Of summed loss, for a depth that is all the blocks away from the usual one. On few labels, which depth comes
 # out best is mostly luck, and this decides.
 _DEPTH_PRIOR = 20
-# In the same units. The next turn costs a few tokens a response, and must do better than luck.
-_NEXT_TURN_PRIOR = 4
+# In the same units, against the next turn. It has beaten an end token, but not a newline after one.
+_NEXT_TURN_PRIOR = 8
 # The head's gain in loss, summed over the examples. With this much, adapters can repurpose the higher blocks.
 _EVIDENCE_FOR_ALL_BLOCKS = 500
 _SHARE_OF_DEADLINE = 1 / 3
@@ -47,6 +47,23 @@ class Place(NamedTuple):
 
     layers: int
     pooling: str
+
+
+@dataclass(frozen=True)
+class Chooser:
+    examples: int
+    blocks: int
+    ends_in_special_token: bool
+    """Of the backbone's template. The next turn then needs no lead."""
+
+    def best(self, losses: Mapping[Place, float]) -> Place:
+        def cost(place: Place) -> float:
+            prior = _DEPTH_PRIOR * abs(place.layers / self.blocks - USUAL_DEPTH)
+            if place.pooling == "next_turn" and not self.ends_in_special_token:
+                prior += _NEXT_TURN_PRIOR
+            return self.examples * losses[place] + prior
+
+        return min(losses, key=cost)
 
 
 @dataclass(frozen=True)
@@ -109,13 +126,14 @@ def warm_start(
 
     fitter = Fitter(objective, request.loss, nested=data.is_cross_validated)
     kept, curve = Place(count, model.head.pooling), []
+    first = _covered(first, found[kept])
+    chooser = Chooser(len(first.examples()), count, model.encoder.ends_in_special_token)
     tried: dict[Place, Fits] = {}
     if len(places) > 1:
-        first = _covered(first, found[kept])
         tried = forward.processes.from_main(lambda: _try_places(found, first, fitter))
         curve = [place._asdict() | _means(tried[place], "loss", "accuracy", "gain") for place in tried]
         trained = min(schedule.total_steps * schedule.batch_size, len(store.examples()))
-        kept = _choose(tried, len(first.examples()), trained, count) or kept
+        kept = _choose(tried, chooser, trained) or kept
     opening = NO_OPENING if kept.pooling == model.head.pooling else next_turn
     _move_head(model, kept.layers, opening)
     sample, features = sample.followed_by(opening), found[kept]
@@ -132,7 +150,7 @@ def warm_start(
         sample, values = _covered(sample, features), features.values.double().numpy()
         fits = forward.processes.from_main(lambda: fitter.fit(values, sample, features.ids))
         if fitter.nested and tried:
-            fits = _at_each_folds_place(fits, tried | {kept: fits}, len(sample.examples()), count)
+            fits = _at_each_folds_place(fits, tried | {kept: fits}, chooser)
         if fitted := _set_head(forward, features, sample, objective, fits):
             return replace(
                 start, fit=fitted[0] | {"depths": curve}, features=features, unseen_outputs=fitted[1]
@@ -165,21 +183,14 @@ def _move_head(model: RewardModel, layers: int, opening: Opening) -> None:
         model.read_after(opening)
 
 
-def _choose(tried: dict[Place, Fits], examples: int, trained: int, blocks: int) -> Place | None:
+def _choose(tried: dict[Place, Fits], chooser: Chooser, trained: int) -> Place | None:
+    blocks = chooser.blocks
     figures = {place: _means(fits, "loss", "gain") for place, fits in tried.items()}
     losses = {place: each["loss"] for place, each in figures.items()}
     if trained * max((each["gain"] for each in figures.values()), default=0) > _EVIDENCE_FOR_ALL_BLOCKS:
         logger.info("Keeping all %d blocks: there are enough clear labels to train the higher ones.", blocks)
         losses = {place: loss for place, loss in losses.items() if place.layers == blocks}
-    return best_place(losses, examples, blocks) if losses else None
-
-
-def best_place(losses: Mapping[Place, float], examples: int, blocks: int) -> Place:
-    def cost(place: Place) -> float:
-        unusual = _DEPTH_PRIOR * abs(place.layers / blocks - USUAL_DEPTH)
-        return examples * losses[place] + unusual + _NEXT_TURN_PRIOR * (place.pooling == "next_turn")
-
-    return min(losses, key=cost)
+    return chooser.best(losses) if losses else None
 
 
 def _try_places(found: dict[Place, Features], sample: Store, fitter: Fitter) -> dict[Place, Fits]:
@@ -190,7 +201,7 @@ def _try_places(found: dict[Place, Features], sample: Store, fitter: Fitter) -> 
     return {place: each for place, each in fits.items() if any(each)}
 
 
-def _at_each_folds_place(fits: Fits, tried: dict[Place, Fits], examples: int, blocks: int) -> Fits:
+def _at_each_folds_place(fits: Fits, tried: dict[Place, Fits], chooser: Chooser) -> Fits:
     """Give each fold the outputs from the place that the others would have kept, on the kept scale."""
 
     def mixed(kept: Fitted, column: int) -> Fitted:
@@ -198,7 +209,7 @@ def _at_each_folds_place(fits: Fits, tried: dict[Place, Fits], examples: int, bl
         outputs = kept.unseen.copy()
         for fold in range(len(kept.head.inner_losses)):
             losses = {place: each.head.inner_losses[fold] for place, each in rivals.items()}
-            theirs = rivals[best_place(losses, examples, blocks)].unseen
+            theirs = rivals[chooser.best(losses)].unseen
             is_own = kept.head.fold[: len(outputs)] == fold
             standard = (theirs - theirs.mean()) / (theirs.std() or 1.0)
             outputs[is_own] = kept.unseen.mean() + kept.unseen.std() * standard[is_own]

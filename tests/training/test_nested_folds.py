@@ -11,7 +11,7 @@ from lora_rm.figures import PAIRS
 from lora_rm.records import Comparison, Record, as_messages
 from lora_rm.training.head_fit import fit_head
 from lora_rm.training.label_fit import Fitted
-from lora_rm.training.warm_start import Place, _at_each_folds_place, best_place
+from lora_rm.training.warm_start import Chooser, Place, _at_each_folds_place
 from tests.test_losses import targets
 
 COUNT, WIDTH, DEPTHS, BLOCKS = 40, 16, (59, 60, 61, 62), 100
@@ -28,8 +28,9 @@ def one_run(seed, signal):
         features = np.stack([gaps[depth][:COUNT], -gaps[depth][:COUNT]], axis=1).reshape(-1, WIDTH) / 2
         head = fit_head(features, given, np.arange(COUNT), LossSettings(), nested=True)
         tried[Place(depth, "last")] = [Fitted(head, head.unseen_outputs(features))]
-    kept = best_place({place: fits[0].head.loss for place, fits in tried.items()}, COUNT, BLOCKS)
-    [published], head = _at_each_folds_place(tried[kept], tried, COUNT, BLOCKS), tried[kept][0].head
+    chooser = Chooser(COUNT, BLOCKS, False)
+    kept = chooser.best({place: fits[0].head.loss for place, fits in tried.items()})
+    [published], head = _at_each_folds_place(tried[kept], tried, chooser), tried[kept][0].head
     return np.mean(gaps[kept.layers][COUNT:] @ head.weight > 0), head.accuracy, published.unseen
 
 

@@ -9,7 +9,7 @@ import lora_rm
 from lora_rm.config.loading import load_config
 from lora_rm.errors import ConfigError, ModelError
 from lora_rm.training.settings import USUAL_DEPTH
-from lora_rm.training.warm_start import Place, best_place
+from lora_rm.training.warm_start import Chooser, Place
 from tests.export.plain import assert_same, merged_scores, our_scores, plain_scores
 from tests.tiny import PAIRS
 from tests.training.helpers import (
@@ -55,7 +55,13 @@ def test_plenty_of_clear_labels_keep_every_block_but_only_for_adapters(spoiled, 
 def test_on_few_labels_a_small_lead_does_not_move_the_place(other):
     usual = Place(round(100 * USUAL_DEPTH), "last")
     losses = {usual: 0.60, other: 0.58}
-    assert (best_place(losses, 30, 100), best_place(losses, 5000, 100)) == (usual, other)
+    assert [Chooser(examples, 100, False).best(losses) for examples in (30, 5000)] == [usual, other]
+
+
+@pytest.mark.parametrize(("loss", "pooling"), [(0.59, "next_turn"), (0.61, "last")])
+def test_against_an_end_token_the_better_one_wins(loss, pooling):
+    losses = {Place(60, "last"): 0.60, Place(60, "next_turn"): loss}
+    assert Chooser(30, 100, True).best(losses).pooling == pooling
 
 
 @pytest.mark.slow
