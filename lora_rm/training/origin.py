@@ -36,6 +36,8 @@ _FIGURES = {"temperature", "reward_mean", "reward_std"}
 class Origin(BaseModel, frozen=True):
     settings: dict[str, Any] = Field(default_factory=dict)
     """The fixed ones, since config.yaml may be edited."""
+    chosen: list[str] = Field(default_factory=list)
+    """Those of them that the warm start chose."""
     data_fingerprint: str | None = None
     data_counts: dict[str, int] = Field(default_factory=dict)
     base_fingerprint: str | None = None

@@ -86,7 +86,11 @@ def prepare_and_train(
         origin, checkpoint, is_done = Origin(), None, False
         if is_resumed:
             origin, checkpoint, is_done = _find_progress(request, folder, processes)
-        start_from = None if checkpoint or is_done else earlier_adapter(request)
+        start_from = None
+        if not (checkpoint or is_done):
+            # Chosen again, since cross-validated figures must allow for the choice.
+            request = request.changed(dict.fromkeys(origin.chosen))
+            start_from = earlier_adapter(request)
         earlier_run = folder if is_resumed else start_from.run_folder if start_from else None
 
         # Cheap checks come first, and nothing in the folder is touched until the model has loaded.
@@ -134,7 +138,9 @@ class _Stages:
 
         def record(start: WarmStart) -> tuple[Config, Origin]:
             config = resolve(self.request, self.output, data, model, start.choices)
-            origin = inherited.with_inputs(config, data, model)
+            origin = inherited.with_inputs(config, data, model).model_copy(
+                update={"chosen": [*start.choices]}
+            )
             monitor.processes.from_main(lambda: begin_run(config, origin, data, prompts, overwrite=overwrite))
             return config, origin
 

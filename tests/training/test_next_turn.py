@@ -10,13 +10,22 @@ from transformers import AutoTokenizer
 
 import lora_rm
 from lora_rm.config.loading import load_config
-from lora_rm.errors import ConfigError, ModelError
+from lora_rm.errors import ConfigError, ModelError, TrainingError
 from lora_rm.model.inference import compute_features, compute_features_by_depth
 from lora_rm.model.saving import PROBE_CONVERSATIONS
 from lora_rm.text.rendering import Rendered
 from tests.export.plain import PROMPT, RESPONSES, assert_same, chats, merged_scores, our_scores
 from tests.tiny import PAIRS, make_backbone, make_model, make_tokenizer
-from tests.training.helpers import HARDENED, SAVING, assert_identical, crash, fit, rewards_of, run
+from tests.training.helpers import (
+    HARDENED,
+    SAVING,
+    assert_identical,
+    crash,
+    fit,
+    rewards_of,
+    run,
+    terminate_in,
+)
 
 pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 SETTINGS = SAVING | HARDENED | {"train.best_by": "last", "model.quantization": "none"}
@@ -82,6 +91,15 @@ def test_the_run_repeats_and_resumes(chosen, deaf, pairs_file, tmp_path):
     assert_identical(run(deaf, pairs_file, tmp_path / "broken", SETTINGS, resume=True).folder, chosen.folder)
     with pytest.raises(ConfigError, match=r"model\.pooling"):
         run(deaf, pairs_file, chosen.folder, SETTINGS | {"model.pooling": "last"}, resume=True)
+
+
+def test_a_small_run_that_is_resumed_chooses_again_and_gives_the_same_figures(deaf, pairs_file, tmp_path):
+    whole = fit(deaf, pairs_file, tmp_path / "whole").summary
+    with pytest.raises(TrainingError):
+        fit(deaf, pairs_file, tmp_path / "broken", callbacks=[terminate_in("Hardening")])
+    assert load_config(tmp_path / "broken").model.pooling == "next_turn"
+    resumed = lora_rm.train(output=tmp_path / "broken", resume=True).summary
+    assert (resumed["warm_start"], resumed["eval"]) == (whole["warm_start"], whole["eval"])
 
 
 def test_peft_and_plain_transformers_give_its_rewards(chosen, tmp_path):
