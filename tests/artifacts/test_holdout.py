@@ -16,7 +16,7 @@ from lora_rm.data.report import ReadReport
 from lora_rm.files import write_json
 from lora_rm.records import text_of
 from tests.tiny import PAIRS
-from tests.training.helpers import THUMBS, run, write_rows
+from tests.training.helpers import LAST_TOKEN, THUMBS, run, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 
@@ -118,7 +118,7 @@ def card(folder):
 
 
 def test_a_leaked_hold_out_is_not_published(backbone, tmp_path):
-    first = run(backbone, PAIRS, tmp_path / "first")
+    first = run(backbone, PAIRS, tmp_path / "first", LAST_TOKEN)
     assert not re.search("trained on(?! nf4)", card(first.adapter))
     held = {json.loads(line)["row"] for line in (first.folder / "holdout.jsonl").read_bytes().splitlines()}
     seen = [pair for row, pair in enumerate(PAIRS, 1) if row not in held][:9]

@@ -28,6 +28,8 @@ QUICK = {
 HARDENED = {"train.hardening": True}
 COLD = {"train.warm_start": False}
 """For a test of what the steps learn, since the warm start leaves them little on this data."""
+LAST_TOKEN = {"model.pooling": "last"}
+"""For a test that counts on what a random backbone makes of particular rows at that token."""
 SAVING = {"train.save_every": 2, "train.eval_every": 2}
 
 

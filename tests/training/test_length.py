@@ -9,7 +9,7 @@ from lora_rm.config.loading import load_config
 from lora_rm.errors import TrainingError
 from lora_rm.training.validation import TRIAL_SHARE
 from tests.tiny import PAIRS
-from tests.training.helpers import FLIPPED, assert_identical, fit, reworded, terminate_at
+from tests.training.helpers import FLIPPED, LAST_TOKEN, assert_identical, fit, reworded, terminate_at
 
 pytestmark = pytest.mark.usefixtures("no_report")
 PLAIN = {"train.hardening": False}
@@ -62,7 +62,8 @@ def test_few_labels_get_what_was_asked_for_and_planned(
 
 def contradicted(backbone, folder, settings=None, **options):
     """The better the steps fit the training data, the worse they do on the held-out data."""
-    return fit(backbone, PAIRS, folder, OPEN | (settings or {}), eval_data=reworded(FLIPPED), **options)
+    settings = OPEN | LAST_TOKEN | (settings or {})
+    return fit(backbone, PAIRS, folder, settings, eval_data=reworded(FLIPPED), **options)
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from tests.training.helpers import (
     COLD,
     FLIPPED,
     HARDENED,
+    LAST_TOKEN,
     assert_identical,
     final_tensors,
     lines,
@@ -172,7 +173,8 @@ def test_the_warm_start_learns_before_the_first_step_from_one_pass(backbone, tmp
     assert result.summary["train_seconds"] == pytest.approx(steps + result.summary["warm_start_seconds"])
 
 
-def test_an_earlier_adapter_is_the_start_and_its_head_is_kept(backbone, whole, tmp_path):
+def test_an_earlier_adapter_is_the_start_and_its_head_is_kept(backbone, tmp_path):
+    whole = run(backbone, PAIRS, tmp_path / "first", LAST_TOKEN)
     settings = {"train.start_from": whole.folder}
     second = run(backbone, PAIRS, tmp_path / "second", settings).summary
     assert second["initial_eval"]["loss"] == pytest.approx(whole.summary["eval"]["loss"])
