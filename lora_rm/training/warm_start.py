@@ -144,8 +144,9 @@ def warm_start(
         more = read(sample, rest, [], [0])[:, 0]
         features = Features(np.append(features.ids, rest[: len(more)]), torch.cat([features.values, more]))
 
-    choices = {"model.layers": model.config.model.layers or 1.0, "model.pooling": kept.pooling}
-    start = WarmStart(choices=choices if chooses else {}, opening=opening)
+    used = {"model.layers": model.config.model.layers or 1.0, "model.pooling": kept.pooling}
+    choices = {key: value for key, value in used.items() if chooses and request.get(key) is None}
+    start = WarmStart(choices=choices, opening=opening)
     if features.values.isfinite().all():
         sample, values = _covered(sample, features), features.values.double().numpy()
         fits = forward.processes.from_main(lambda: fitter.fit(values, sample, features.ids))

@@ -102,6 +102,12 @@ def test_a_small_run_that_is_resumed_chooses_again_and_gives_the_same_figures(de
     assert (resumed["warm_start"], resumed["eval"]) == (whole["warm_start"], whole["eval"])
 
 
+def test_a_small_run_that_is_resumed_keeps_a_pooling_that_was_given(deaf, pairs_file, tmp_path):
+    with pytest.raises(TrainingError):
+        fit(deaf, pairs_file, tmp_path, {"model.pooling": "mean"}, callbacks=[terminate_in("Hardening")])
+    assert pooling_of(lora_rm.train(output=tmp_path, resume=True)) == ("mean", "mean")
+
+
 def test_peft_and_plain_transformers_give_its_rewards(chosen, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (chosen.adapter / "README.md").read_text("utf-8"), re.DOTALL)
     with chdir(chosen.adapter):
