@@ -365,7 +365,7 @@ class _Writer:
         index, offset = self._counts["sequences"], self._counts["tokens"]
         self._append("tokens", sequence.ids)
         # Without the opening, which a run may add after it has read its data, and must resume with.
-        hashed = _hash(sequence.ids[: len(sequence.ids) - len(self._encoder.opening.ids)].tobytes())
+        hashed = _hash(self._encoder.opening.removed_from(sequence.ids).tobytes())
         characters = len(text_of(conversation.response))
         fields = hashed, offset, len(sequence.ids), sequence.response_start, characters, 0
         self._append("sequences", [(*fields, sequence.truncated, sequence.notes, exchange)])

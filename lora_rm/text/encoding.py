@@ -16,7 +16,7 @@ from lora_rm.records import Conversation, Encoded, digest
 from lora_rm.text.markers import Markers, find_markers
 from lora_rm.text.next_turn import NO_OPENING, Opening, with_opening
 from lora_rm.text.rendering import Input, ModelText, Rendered, RenderedReader, Renderer
-from lora_rm.text.template import ChatTemplate
+from lora_rm.text.template import QUESTION, ChatTemplate
 
 Ids = NDArray[np.int32]
 
@@ -28,7 +28,6 @@ _FEWEST_AGREEING = 4
 # The prompt is cut in steps of this share of the limit, so that siblings mostly lose the same tokens.
 _CUT_STEPS = 8
 _CHUNK = 256
-_QUESTION = [{"role": "user", "content": "Q"}]
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -153,7 +152,7 @@ class ConversationEncoder:
     def _sample(self, answer: str) -> Input:
         if self.template is None:
             return "Q", answer
-        return self.template.render(_QUESTION, [{"role": "assistant", "content": answer}], {})
+        return self.template.render(QUESTION, [{"role": "assistant", "content": answer}], {})
 
     def next_turn(self) -> Opening | None:
         """None unless a special token at the seam keeps the response from changing the opening's tokens."""
@@ -181,8 +180,7 @@ class ConversationEncoder:
         """Give a sequence of an encoder with equal settings this one's opening in place of its own."""
         if other is self:
             return sequence
-        ids = sequence.ids[: len(sequence.ids) - len(other.opening.ids)]
-        return replace(sequence, ids=np.append(ids, self.opening.ids))
+        return replace(sequence, ids=np.append(other.opening.removed_from(sequence.ids), self.opening.ids))
 
     @cached_property
     def markers(self) -> Markers:

@@ -24,6 +24,9 @@ class Opening:
     text: str
     ids: NDArray[np.int32]
 
+    def removed_from(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        return ids[: len(ids) - len(self.ids)]
+
 
 NO_OPENING = Opening("", np.empty(0, np.int32))
 

@@ -185,10 +185,11 @@ class RenderedReader:
         the encoder, so it goes if the saved template wrote it.
         """
         text = rendered.text
-        bare = self._markers.without_endings(text).rstrip()
-        # An opening that is itself an ending, as GLM's is, has gone with them.
-        if opening and bare.endswith(opening.rstrip()):
-            text = bare.removesuffix(opening.rstrip())
+        if opening:
+            # An opening that is itself an ending, as GLM's is, goes with them.
+            bare = self._markers.without_endings(text).rstrip()
+            if bare.endswith(opening.rstrip()):
+                text = bare.removesuffix(opening.rstrip())
         start = self._response_start(text, rendered.prompt) if rendered.prompt else None
         template = self._template if self._looks_rendered(text[:start]) else None
         notes = Note(0) if template else Note.FOREIGN_TEMPLATE

@@ -10,7 +10,7 @@ from lora_rm.records import Message, text_of
 from lora_rm.text.adaptations import AdaptationSearch, Outline
 
 _RESERVED_OPTIONS = frozenset({"chat_template", "continue_final_message", "return_assistant_tokens_mask"})
-_QUESTION = [{"role": "user", "content": "Q"}]
+QUESTION = [{"role": "user", "content": "Q"}]
 
 
 class ChatTemplate:
@@ -31,13 +31,13 @@ class ChatTemplate:
                 raise error from None
         # What the template writes between a prompt's last word and the response's first, both in a whole
         # conversation and before generation. The two differ where only one opens a <think> block.
-        turns = [text.rpartition("Q")[2] for text in (rendered[:end], self.render_prompt(_QUESTION, {}))]
+        turns = [text.rpartition("Q")[2] for text in (rendered[:end], self.render_prompt(QUESTION, {}))]
         self.before_reply = commonprefix(turns).rstrip(" ")  # noqa: RUF071 (these are not paths)
         if not self.before_reply.strip():
             self.before_reply = turns[0].rstrip(" ")
         self.opening_of_reply = self.before_reply
         with suppress(DataError):
-            end_of_question = self.render(_QUESTION, [], {}).rpartition("Q")[2]
+            end_of_question = self.render(QUESTION, [], {}).rpartition("Q")[2]
             self.opening_of_reply = self.before_reply.removeprefix(end_of_question) or self.before_reply
         self.empty_reply = rendered[:end].rpartition(self.before_reply or "Q")[2]
         """What the template itself writes after `before_reply`, such as a space."""
@@ -56,7 +56,7 @@ class ChatTemplate:
 
     def _find_reply(self) -> tuple[str, int]:
         """A sample conversation, and the place of its one-letter reply."""
-        first, second = (self.render(_QUESTION, [{"role": "assistant", "content": x}], {}) for x in "xy")
+        first, second = (self.render(QUESTION, [{"role": "assistant", "content": x}], {}) for x in "xy")
         differences = [a != b for a, b in zip(first, second, strict=False)]
         if not any(differences):
             raise ModelError("The chat template leaves out the assistant's reply. Set model.chat_template.")

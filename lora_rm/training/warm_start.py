@@ -131,9 +131,10 @@ def warm_start(
     tried: dict[Place, Fits] = {}
     if len(places) > 1:
         tried = forward.processes.from_main(lambda: _try_places(found, first, fitter))
-        curve = [place._asdict() | _means(tried[place], "loss", "accuracy", "gain") for place in tried]
+        figures = {place: _means(fits, "loss", "accuracy", "gain") for place, fits in tried.items()}
+        curve = [place._asdict() | each for place, each in figures.items()]
         trained = min(schedule.total_steps * schedule.batch_size, len(store.examples()))
-        kept = _choose(tried, chooser, trained) or kept
+        kept = _choose(figures, chooser, trained) or kept
     opening = NO_OPENING if kept.pooling == model.head.pooling else next_turn
     _move_head(model, kept.layers, opening)
     sample, features = sample.followed_by(opening), found[kept]
@@ -184,9 +185,8 @@ def _move_head(model: RewardModel, layers: int, opening: Opening) -> None:
         model.read_after(opening)
 
 
-def _choose(tried: dict[Place, Fits], chooser: Chooser, trained: int) -> Place | None:
+def _choose(figures: dict[Place, dict[str, Any]], chooser: Chooser, trained: int) -> Place | None:
     blocks = chooser.blocks
-    figures = {place: _means(fits, "loss", "gain") for place, fits in tried.items()}
     losses = {place: each["loss"] for place, each in figures.items()}
     if trained * max((each["gain"] for each in figures.values()), default=0) > _EVIDENCE_FOR_ALL_BLOCKS:
         logger.info("Keeping all %d blocks: there are enough clear labels to train the higher ones.", blocks)
